@@ -1,0 +1,96 @@
+"""Sampling from a language model: speed beside transformers' `generate`, and exactness beside a plain pass.
+
+The prompts are the passages in $PLAYOUT_DATA/text/book_passages_test.jsonl, or the file given as argument.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from _timing import median_seconds, print_table
+
+from playout import Sample, rollout
+from playout.domains.text.models import load_model
+from playout.domains.text.policy import LanguagePolicy
+from playout.domains.text.prompts import Query, encode, read_prompts
+from playout.domains.text.task import TextTask
+
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH, QUERY, RESPONSE = 32, 16, 24
+
+
+def load(name: str, prompts: list[str], length: int) -> tuple[LanguagePolicy, list[Query]]:
+    model, tokenizer = load_model(name, torch.device("cpu"))
+    queries = [query for query in encode(prompts, tokenizer, None) if len(query.tokens) >= length]
+    return LanguagePolicy(model.requires_grad_(False)), [Query("", q.tokens[:length]) for q in queries]
+
+
+def speed(name: str, prompts: list[str], samples: int, threads: int) -> list[object]:
+    torch.set_num_threads(threads)
+    policy, queries = load(name, prompts, QUERY)
+    queries = queries[: BATCH // samples]
+    tokens, rng = torch.tensor([query.tokens for query in queries]), torch.Generator().manual_seed(0)
+
+    def ours() -> None:
+        episodes = rollout(TextTask(RESPONSE), policy, queries, samples=samples, rng=rng)
+        assert episodes.actions.shape == (BATCH, RESPONSE)
+
+    def generate() -> None:
+        texts = policy.model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=RESPONSE,
+            num_return_sequences=samples,
+            eos_token_id=None,
+            pad_token_id=0,
+        )
+        assert texts.shape == (BATCH, QUERY + RESPONSE)
+
+    seconds = median_seconds({"ours": ours, "generate": generate}, repeats=5)
+    rates = [f"{BATCH * RESPONSE / seconds[who]:,.0f}" for who in ("ours", "generate")]
+    return [name, samples, threads, *rates, f"{seconds['generate'] / seconds['ours']:.1f}×"]
+
+
+@torch.no_grad()
+def errors(name: str, prompts: list[str], temperatures: list[float]) -> Iterator[str]:
+    """The largest difference from an unpadded, uncached pass, over 32 queries of 1 to 32 tokens."""
+    policy, queries = load(name, prompts, BATCH)
+    queries = [Query("", query.tokens[: row + 1]) for row, query in enumerate(queries[:BATCH])]
+    for temperature in temperatures:
+        rng = torch.Generator().manual_seed(0)
+        episodes = rollout(TextTask(RESPONSE), policy, queries, choose=Sample(temperature), rng=rng)
+        worst = 0.0
+        for query, response, logprobs in zip(queries, episodes.actions, episodes.logprobs, strict=True):
+            logits = policy.model(torch.tensor([query.tokens + response.tolist()])).logits[0]
+            plain = (logits[-RESPONSE - 1 : -1].double() / temperature).log_softmax(-1)
+            worst = max(worst, float((plain.gather(1, response[:, None])[:, 0] - logprobs).abs().max()))
+        yield f"{worst:.1e}"
+
+
+def main() -> None:
+    if len(sys.argv) < 2 and "PLAYOUT_DATA" not in os.environ:
+        print("Skipped: set PLAYOUT_DATA, or name a file with 32 or more prompts of 32 or more tokens.")
+        return
+    default = Path(os.environ.get("PLAYOUT_DATA", ""), "text", "book_passages_test.jsonl")
+    prompts = read_prompts(Path(sys.argv[1]) if sys.argv[1:] else default)
+
+    cases = [(GPT2, 1, 1), (GPT2, 4, 1), (GPT2, 1, 2), (GPT2, 4, 2), (LLAMA, 1, 2), (LLAMA, 4, 2)]
+    print_table(
+        f"Tokens a second: batch {BATCH}, queries of {QUERY}, responses of {RESPONSE}",
+        ["Model", "Samples a prompt", "Threads", "Playout", "`generate`", "Ratio"],
+        (speed(name, prompts, samples, threads) for name, samples, threads in cases),
+    )
+    temperatures = [0.01, 0.1, 0.3, 0.7, 1.0, 2.0]
+    print_table(
+        "Largest error in a sampled token's log-probability, by temperature",
+        ["Model", *map(str, temperatures)],
+        ([name, *errors(name, prompts, temperatures)] for name in (GPT2, LLAMA)),
+    )
+
+
+if __name__ == "__main__":
+    main()

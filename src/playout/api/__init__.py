@@ -1,0 +1,1 @@
+"""Making, resuming and opening runs: where the domains meet the engine."""

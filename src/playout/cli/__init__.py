@@ -1,0 +1,1 @@
+"""The `playout` command: argument parsing and printing, and nothing else."""

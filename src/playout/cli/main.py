@@ -1,0 +1,67 @@
+"""Finding the command, and turning the way it ends into a message and an exit status."""
+
+import difflib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from playout.cli.commands import COMMANDS
+from playout.cli.parsing import parse
+from playout.runtime.errors import InputError, PlayoutError
+from playout.runtime.terminal import printable
+from playout.runtime.version import __version__
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit with 0 on success, 2 on bad input, 130 when interrupted and 1 on any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that cannot show all of Unicode
+    logger, notes = logging.getLogger("playout"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except (PlayoutError, OSError) as error:
+        _say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    finally:
+        logger.removeHandler(notes)
+    return 0
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    for name, command in COMMANDS.items():
+        words = name.split()
+        if arguments[: len(words)] == words:
+            command.run(*parse(f"playout {name}", command.config, command.options, arguments[len(words) :]))
+            return
+    group = [name for name in COMMANDS if arguments and name.startswith(f"{arguments[0]} ")]
+    rest = arguments[bool(group) :]
+    if arguments == ["--version"]:
+        print(f"playout {__version__}")
+    elif rest in ([], ["-h"], ["--help"]):
+        print("Train, sample and evaluate policies that are judged by something with no gradient.\n")
+        print("usage: playout COMMAND [--help]\n")
+        for name in group or COMMANDS:
+            print(f"  {name:<13}{COMMANDS[name].summary}")
+    else:
+        typed = " ".join(arguments[: 1 + bool(group)])
+        close = difflib.get_close_matches(typed, group or COMMANDS, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(group or COMMANDS)}"
+        raise InputError(f"there is no command {typed!r}; {hint}")

@@ -1,0 +1,54 @@
+"""A command's flags are the fields of two dataclasses: its settings, and what to do with the result."""
+
+import argparse
+import inspect
+from dataclasses import MISSING, dataclass, fields, make_dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from playout.runtime.config import checked, read_config
+from playout.runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    config: Path | None = None
+    """A TOML file of settings, named as the flags are. Flags override it."""
+    json: bool = False
+    """Print the result as one JSON object."""
+
+
+def parse(program: str, config: type, options: type[Options], arguments: list[str]) -> tuple[Any, Any]:
+    """Return a checked `config` and `options`."""
+    flags = make_dataclass("Flags", [], bases=(options, config), frozen=True, kw_only=True)
+    required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
+    path = _config_file(arguments)
+    stored = read_config(path, config) if path else {}
+    description = inspect.getdoc(options if "run" in required else config)
+    parsed = tyro.cli(
+        flags,
+        args=arguments,
+        prog=program,
+        default=flags(**(required | stored)),
+        description=description,
+        config=[tyro.conf.DisallowNone],
+    )
+    # A config file may come with someone else's run, so the code that it names is not run on its word alone.
+    for key, name in getattr(parsed, "_code", dict)().items():
+        if name == stored.get(key) and name not in arguments and not parsed.trust_code:
+            raise InputError(
+                f"{path} names the Python code {name}. If you trust it, name it too or add --trust-code."
+            )
+    return checked(_part(parsed, config)), _part(parsed, options)
+
+
+def _part(parsed: Any, kind: type) -> Any:
+    return kind(**{field.name: getattr(parsed, field.name) for field in fields(kind)})
+
+
+def _config_file(arguments: list[str]) -> Path | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path, nargs="?")
+    return parser.parse_known_args(arguments)[0].config

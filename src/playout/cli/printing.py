@@ -1,0 +1,72 @@
+"""Results on stdout."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from playout.runtime.terminal import printable
+
+if TYPE_CHECKING:
+    from playout.api.run import Run
+    from playout.engine.play import Player
+
+_GAP = 4
+
+
+def print_run(run: "Run", as_json: bool) -> None:
+    """What a finished run achieved."""
+    from playout.api.training import examples
+    from playout.engine.evaluation import Evaluation
+
+    manifest = run._folder.read()
+    steps, selected = manifest["step"], manifest["selected"]["step"]
+    if as_json:
+        print(
+            json.dumps(
+                {"run": str(run.path), "steps": steps, "selected_step": selected, **manifest["result"]}
+            )
+        )
+        return
+    lines = [
+        side_by_side(examples(run), shutil.get_terminal_size().columns),
+        "",
+        f"Held out: {Evaluation._from_dict(manifest['result'])}",
+        f"Kept the policy of update {selected} of {steps}. Report: {run._folder.report}",
+    ]
+    print(printable("\n".join(lines)))
+
+
+def print_samples(
+    start: Callable[[], "Player"], source: Path | None, out: Path | None, as_json: bool
+) -> None:
+    """Episodes as drawings, as JSON, or in the table `out`. `source` is the file of their problems."""
+    from playout.runtime.tables import check_destination
+
+    if out is not None:
+        check_destination(out, source)
+    player = start()
+    if out is not None:
+        player.write(out)
+        summary = {"episodes": player.total, "out": str(out)}
+        print(json.dumps(summary) if as_json else printable(f"Wrote {player.total:,} episodes to {out}"))
+    elif as_json:
+        print(json.dumps({"episodes": player.total, "samples": player.table().to_dicts()}))
+    else:
+        for drawing in player.drawings():
+            print(printable(drawing), flush=True)
+
+
+def side_by_side(drawings: Sequence[str], columns: int) -> str:
+    """Drawings of several lines, as many to a row as fit; those of one line, one below the other."""
+    blocks = [drawing.split("\n") for drawing in drawings]
+    if all(len(block) == 1 for block in blocks):
+        return "\n".join(drawings)
+    width = max(len(line) for block in blocks for line in block) + _GAP
+    across = max((columns + _GAP) // width, 1)
+    bands = [zip_longest(*blocks[i : i + across], fillvalue="") for i in range(0, len(blocks), across)]
+    return "\n\n".join(
+        "\n".join("".join(x.ljust(width) for x in line).rstrip() for line in band) for band in bands
+    )

@@ -1,0 +1,1 @@
+"""Tasks, policies, episodes and the rollout loop. Start with types.py, then rollout.py."""

@@ -1,0 +1,135 @@
+"""Ways to choose an action from a policy's logits."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from playout.core.distribution import legal_logits, log_probabilities
+from playout.runtime.errors import InputError
+
+
+class Turn(NamedTuple):
+    """One decision in each running episode."""
+
+    logits: Tensor
+    """[B, A]"""
+    legal: Tensor | None
+    """Bool [B, A]"""
+    rows: Tensor
+    """[B], which of the rollout's episodes these are."""
+    t: int
+
+
+class Choose(Protocol):
+    @property
+    def temperature(self) -> float:
+        """The temperature at which the episodes are to be scored."""
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Actions [B], and their log-probabilities under the distribution they were drawn from.
+
+        A log-probability is NaN where the logits give no distribution.
+        """
+
+
+def draw(weights: Tensor, rng: torch.Generator) -> Tensor:
+    """An index for each row of `weights` [B, A], in proportion to them. A zero is never drawn.
+
+    This inverts the cumulative sum with one random number a row, where `torch.multinomial`
+    spends one for each action. The sum is in double precision, so that the tail of a large
+    vocabulary keeps its share.
+    """
+    cumulative = weights.cumsum(1, dtype=torch.float32 if weights.is_mps else torch.float64).contiguous()
+    uniform = torch.rand(len(weights), 1, generator=rng, dtype=cumulative.dtype, device=weights.device)
+    index = torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:])
+    return index[:, 0].clamp_(max=weights.shape[1] - 1)  # only a NaN lands past the end
+
+
+def _check_temperature(temperature: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"temperature should be a number from 0 up, found {temperature}")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Draw from softmax(logits / temperature) over the legal actions."""
+
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_temperature(self.temperature)
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        logp = log_probabilities(turn.logits, turn.legal, self.temperature)
+        action = draw(logp.exp(), rng)
+        return action, logp.gather(1, action[:, None])[:, 0]
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """Take the legal action with the largest logit, the first if several tie. Its probability is 1."""
+
+    temperature = 1.0
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        largest, action = legal_logits(turn.logits, turn.legal).max(1)
+        return action, largest - largest  # zero, or NaN if `largest` is not finite
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy:
+    """With probability `epsilon` take any legal action, uniformly; otherwise the greedy one."""
+
+    epsilon: float
+    temperature = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.epsilon <= 1:
+            raise InputError(f"epsilon should be between 0 and 1, found {self.epsilon}")
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        best, zero = Greedy()(turn, rng)
+        allowed = zero.new_ones(turn.logits.shape) if turn.legal is None else turn.legal.to(zero.dtype)
+        chances = allowed * (self.epsilon / allowed.sum(1, keepdim=True))
+        chances.scatter_add_(1, best[:, None], zero[:, None] + (1 - self.epsilon))
+        action = draw(chances, rng)
+        return action, chances.gather(1, action[:, None])[:, 0].log() + zero
+
+
+@dataclass(frozen=True)
+class Forced:
+    """Replay `actions` [B, T], recording their log-probabilities under the policy.
+
+    Each row must last until its episode ends; what follows is ignored. Pad with -1 to have
+    an episode that outlasts its row reported.
+    """
+
+    actions: Tensor
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_temperature(self.temperature)
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        if turn.t == 0 and (self.actions.ndim != 2 or len(self.actions) != len(turn.rows)):
+            found = list(self.actions.shape)
+            raise InputError(f"forced actions should have shape [{len(turn.rows)}, T], found {found}")
+        if turn.t < self.actions.shape[1]:
+            action = self.actions[:, turn.t].to(turn.rows)[turn.rows]
+        else:
+            action = torch.full_like(turn.rows, -1)
+        known = action.clamp(0, turn.logits.shape[1] - 1)
+        allowed = action == known
+        if turn.legal is not None:
+            allowed &= turn.legal.gather(1, known[:, None])[:, 0]
+        if not allowed.all():
+            row, wrong = int(turn.rows[~allowed][0]), int(action[~allowed][0])
+            fault = "the episode goes on, but its actions have run out"
+            raise InputError(
+                f"forced episode {row}, step {turn.t}: {fault if wrong < 0 else f'{wrong} is not legal'}"
+            )
+        logp = log_probabilities(turn.logits, turn.legal, self.temperature)
+        return action, logp.gather(1, action[:, None])[:, 0]

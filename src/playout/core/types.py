@@ -1,0 +1,161 @@
+"""The types that everything else is written against.
+
+Shapes are batch first: P problems, B episodes, T steps, A actions. `legal` marks the
+actions that are allowed, and `valid` marks the steps that happened.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from playout.core.batch import Batch, map_leaves, take
+from playout.core.distribution import log_probabilities
+
+
+class Step(NamedTuple):
+    """What a task returns for the episodes that are still running. `reset` gives no reward and no end."""
+
+    state: Any
+    """The task's own. It comes back in the next call to `step`."""
+    obs: Batch
+    """What the policy sees: a tensor [B, ...], or a dict or tuple of them."""
+    legal: Tensor | None = None
+    """Bool [B, A]. None allows every action."""
+    reward: Tensor | None = None
+    """[B], for the action just taken. None is zero."""
+    terminated: Tensor | None = None
+    """Bool [B]: the episode is over, and nothing more could be earned."""
+    truncated: Tensor | None = None
+    """Bool [B]: the episode is cut short, and a value estimate stands in for the rest."""
+
+
+class Task(Protocol):
+    """An environment that runs a batch of episodes. It draws all its randomness from `rng`.
+
+    Finished episodes leave the batch and are never reset. Their rows are dropped from the
+    state as from any batch (see `playout.core.batch`); a task whose state is something else
+    adds `select(state, rows) -> state`.
+    """
+
+    @property
+    def horizon(self) -> int:
+        """The most steps an episode can take. One that is still running then is truncated."""
+
+    def reset(self, problems: Batch, rng: torch.Generator, /) -> Step:
+        """Start one episode for each problem."""
+
+    def step(self, state: Any, action: Tensor, rng: torch.Generator, /) -> Step:
+        """Take `action`, int64 [B], in each episode."""
+
+
+class Output(NamedTuple):
+    """What a policy says at one step."""
+
+    logits: Tensor
+    """[B, A], before the temperature and the legal actions are applied."""
+    value: Tensor | None = None
+    """[B], the expected return from here. PPO needs it."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Whole episodes, padded with zeros to the longest. Those of one problem are next to each other."""
+
+    problems: Batch
+    """The P problems that were played."""
+    problem: Tensor
+    """[B], each episode's row in `problems`."""
+    obs: Batch
+    """[B, T, ...], what the policy saw before each action."""
+    legal: Tensor | None
+    """Bool [B, T, A], or None if every action was always allowed. Padding allows all."""
+    actions: Tensor
+    """[B, T]"""
+    logprobs: Tensor
+    """[B, T], under the distribution that each action was drawn from."""
+    rewards: Tensor
+    """[B, T]"""
+    values: Tensor | None
+    """[B, T], if the policy estimates them."""
+    valid: Tensor
+    """Bool [B, T]"""
+    truncated: Tensor
+    """Bool [B]"""
+    bootstrap: Tensor
+    """[B], the value of the state where a truncated episode stopped, and otherwise zero."""
+    temperature: float
+    """What the logits were divided by. Scoring divides by it too."""
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B]"""
+        return self.valid.sum(1)
+
+    @property
+    def returns(self) -> Tensor:
+        """[B], the undiscounted sum of rewards."""
+        return self.rewards.sum(1)
+
+    def select(self, rows: Tensor) -> Self:
+        """Some of the episodes, with the same `problems` and the same padding."""
+        return replace(take(replace(self, problems=None), rows), problems=self.problems)
+
+    def flatten(self, steps: Batch) -> Batch:
+        """[B, T, ...] to [N, ...], where N counts the valid steps."""
+        return map_leaves(lambda leaf: leaf[self.valid], steps)
+
+    def pad(self, flat: Tensor) -> Tensor:
+        """[N] to [B, T]: the inverse of `flatten`."""
+        return flat.new_zeros(self.valid.shape).masked_scatter(self.valid, flat)
+
+
+class Scores(NamedTuple):
+    """A policy's view of finished episodes, with gradients. Each is [B, T] and zero on padding."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor | None = None
+
+    @classmethod
+    def from_logits(cls, logits: Tensor, episodes: Episodes, values: Tensor | None = None) -> "Scores":
+        """Score `episodes`, applying their temperature and legal actions.
+
+        `logits` is [B, T, A] with `values` [B, T], or, for the valid steps alone, [N, A] with [N].
+        """
+        if logits.ndim == 3:
+            logits = episodes.flatten(logits)
+            values = None if values is None else episodes.flatten(values)
+        legal = None if episodes.legal is None else episodes.flatten(episodes.legal)
+        logp = log_probabilities(logits, legal, episodes.temperature)
+        chosen = logp.gather(1, episodes.flatten(episodes.actions)[:, None])[:, 0]
+        entropy = -(logp.exp() * logp.clamp(min=-1e4)).sum(1)  # clamped so that 0·log 0 is 0
+        padded_values = None if values is None else episodes.pad(values)
+        return cls(episodes.pad(chosen), episodes.pad(entropy), padded_values)
+
+
+class Policy(Protocol):
+    """A `torch.nn.Module` that acts one step at a time and scores whole episodes at once.
+
+    Its memory is whatever it carries between steps. A memory is used once, so a method may
+    change it in place. Rows are dropped or repeated as in any batch; a policy whose memory is
+    something else adds `select(memory, rows) -> memory`.
+    """
+
+    def begin(self, problems: Batch, /) -> Any:
+        """The memory for each problem. It is computed once, however many episodes share it."""
+
+    def step(self, memory: Any, obs: Batch, /) -> tuple[Output, Any]:
+        """The output for each running episode, and the next memory."""
+
+    def score(self, episodes: Episodes, /) -> Scores:
+        """What `step` would say at every step of `episodes`."""
+
+
+Reward = Callable[[Episodes], Tensor]
+"""Judges finished episodes: [B], paid at each one's last step, or [B, T]."""

@@ -1,0 +1,1 @@
+"""The systems built on the engine. Each is a folder here, and none imports another."""

@@ -1,0 +1,68 @@
+"""Importing a user's `Setup`, and filling in what it leaves out."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from playout.core.batch import count_rows, leaves, take
+from playout.core.checks import check_task
+from playout.core.context import generator
+from playout.domains.custom.config import TaskConfig
+from playout.domains.custom.problems import read_like
+from playout.engine.setup import Setup
+from playout.policies.mlp import MLPPolicy, flat_features
+from playout.runtime.errors import InputError, PlayoutError, describe
+from playout.runtime.objects import import_object
+
+_STEPS = 200
+
+
+def prepare(config: TaskConfig, data: Path) -> TaskConfig:
+    return config._resolved(steps=_STEPS)
+
+
+def build(config: TaskConfig, data: Path) -> Setup:
+    setup = _import_setup(config.task)
+    for split in ("train", "dev", "test"):
+        if not count_rows(getattr(setup, split), f"the {split} problems"):
+            raise InputError(f"{config.task} has no {split} problems")
+    if setup.policy is not None and not isinstance(setup.policy, nn.Module):
+        raise InputError(f"the policy should be a torch.nn.Module, found {type(setup.policy).__name__}")
+    return replace(
+        setup,
+        policy=_default_policy(setup, config.width) if setup.policy is None else setup.policy,
+        read=setup.read or partial(read_like, setup.test),
+    )
+
+
+def _import_setup(name: str) -> Setup:
+    found = import_object(name)
+    if isinstance(found, Setup):
+        return replace(found, policy=copy.deepcopy(found.policy))  # the module's own stays untrained
+    expected = f"{name} should be a playout.Setup, or a function of no arguments that returns one"
+    if not callable(found):
+        raise InputError(f"{expected}; found {type(found).__name__}")
+    try:
+        setup = found()
+    except PlayoutError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} raised {describe(error)}") from error
+    if not isinstance(setup, Setup):
+        raise InputError(f"{expected}; it returned {type(setup).__name__}")
+    return setup
+
+
+def _default_policy(setup: Setup, width: int) -> MLPPolicy:
+    check_task(setup.task, setup.train)
+    first = setup.task.reset(take(setup.train, torch.arange(1)), generator("cpu", 0))
+    assert first.legal is not None, "check_task has seen to it"
+    if all(leaf is None for leaf in leaves(first.obs)):
+        raise InputError(
+            "the default policy sees only `obs`, and the task gives none; give it some, or a policy"
+        )
+    return MLPPolicy(flat_features(first.obs).shape[1], first.legal.shape[1], width)

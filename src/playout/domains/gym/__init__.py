@@ -1,0 +1,5 @@
+"""Any Gymnasium environment with discrete actions."""
+
+from playout.domains.gym.config import GymConfig
+
+__all__ = ["GymConfig"]

@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from tyro.conf import Positional, arg
+
+from playout.engine.config import LearnConfig
+from playout.runtime.config import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class GymConfig(LearnConfig):
+    """Train on a Gymnasium environment with discrete actions and Box or Discrete observations.
+
+    Without --steps, training ends after 300 updates, or sooner if the policy reaches the
+    reward threshold that the environment is registered with.
+    """
+
+    env_id: Annotated[Positional[str], arg(metavar="ENV_ID")]
+    """A registered id such as CartPole-v1, or MODULE:ID to import MODULE first."""
+    env_kwargs: str = "{}"
+    """Arguments for the environment, as a JSON object."""
+    max_episode_steps: Count | None = None
+    """Cut episodes short after this many steps. Needed if the environment has no limit of its own."""
+    width: Count = 64
+    """Units in each of the network's two hidden layers."""
+    learner: Literal["ppo", "rloo", "grpo"] = "ppo"
+    eval_every: Count = 5
+
+    def _code(self) -> dict[str, str]:
+        return {"env_id": self.env_id} if ":" in self.env_id else {}

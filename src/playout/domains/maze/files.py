@@ -1,0 +1,69 @@
+"""Maze files: a table with a row for each maze."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, default_start
+from playout.runtime.errors import brief
+from playout.runtime.tables import read_table, write_table
+
+MAX_STEPS = 1000
+"""The longest instruction, and the highest step limit."""
+
+
+def write_mazes(path: Path, mazes: Sequence[Maze]) -> None:
+    write_table(path, pl.DataFrame([vars(maze) for maze in mazes], infer_schema_length=None))
+
+
+def read_mazes(path: Path, tokens: int) -> list[Maze]:
+    """Read and check mazes whose instructions use the tokens 1 to `tokens`."""
+    table = read_table(path, expect=["grid", "instruction"])
+    columns: list[list[Any]] = [
+        table.texts("name", optional=True).to_list(),
+        table.values("grid", list[list[int]]),
+        table.values("instruction", list[int]),
+        table.values("start", tuple[int, int], optional=True),
+        table.integers("limit", optional=True).to_list(),
+        table.values("paths", list[list[int]], optional=True),
+        table.values("gold", list[int], optional=True),
+    ]
+    mazes = []
+    for row, (name, grid, instruction, start, limit, paths, gold) in enumerate(zip(*columns, strict=True)):
+        name = str(row) if name is None else name
+        if not (fault := _grid_fault(grid)):
+            limit = default_limit(grid) if limit is None else limit
+            mazes.append(Maze(name, grid, instruction, start or default_start(grid), limit, paths, gold))
+            fault = _fault(mazes[-1], tokens)
+        if fault:
+            raise table.error(row, f"maze {brief(name)}: {fault}")
+    return mazes
+
+
+def _grid_fault(grid: list[list[int]]) -> str | None:
+    if len(grid) < 3 or len({len(row) for row in grid}) > 1 or len(grid[0]) < 3:
+        return f"the grid should be a rectangle of at least 3 by 3, found rows of {brief([*map(len, grid)])}"
+    values = {value for row in grid for value in row}
+    if unknown := values - {FREE, TRAP, GOAL}:
+        return f"a cell should be 0 (free), -1 (trap) or 1 (goal), found {min(unknown)}"
+    if {*grid[0], *grid[-1], *(row[0] for row in grid), *(row[-1] for row in grid)} != {TRAP}:
+        return "the grid should include its border, with -1 in every cell of it"
+    return None if GOAL in values else "the grid has no goal"
+
+
+def _fault(maze: Maze, tokens: int) -> str | None:
+    row, column = maze.start
+    if not (0 <= row < len(maze.grid) and 0 <= column < len(maze.grid[0]) and maze.grid[row][column] == FREE):
+        return f"the start {list(maze.start)} should be a free cell"
+    if not 1 <= maze.limit <= MAX_STEPS:
+        return f"the limit should be from 1 to {MAX_STEPS}, found {maze.limit}"
+    if not 1 <= len(maze.instruction) <= MAX_STEPS:
+        return f"the instruction should have 1 to {MAX_STEPS} tokens, found {len(maze.instruction)}"
+    if unknown := [token for token in maze.instruction if not 1 <= token <= tokens]:
+        return f"instruction tokens should be from 1 to {tokens}, found {unknown[0]}"
+    for path in (maze.paths or []) + ([] if maze.gold is None else [maze.gold]):
+        if not (set(path) <= {0, 1, 2, 3} and maze.is_solved_by(path)):
+            return f"the path {path} does not end at the goal"
+    return None

@@ -1,0 +1,126 @@
+"""Settings that mean the same in every domain. Each field is also a flag, and its docstring the help.
+
+This module stays free of torch, so that `--help` answers at once.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
+from playout.runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """What the training loop needs to know."""
+
+    seed: Natural = 0
+    """Decides every random choice."""
+    steps: Count | None = None
+    """How many updates to make. By default, the domain decides."""
+    stop_at: float | None = None
+    """Stop once the 95% interval of the dev return lies at or above this."""
+    eval_every: Count = 10
+    """Updates between evaluations on the dev problems, which select the policy to keep."""
+    checkpoint_every: Count = 10
+    """Updates between checkpoints."""
+    device: str = "auto"
+    """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
+    threads: Natural = 1
+    """CPU threads, or 0 for all. Small networks are fastest on one."""
+
+    def _code(self) -> dict[str, str]:
+        """The fields whose values name Python code to import."""
+        return {}
+
+    def _with_defaults(self, **defaults: Any) -> Self:
+        return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
+
+
+_ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None, "entropy": 0.01}
+_GROUP = {**_ON_POLICY, "learning_rate": 1e-2, "samples_per_problem": 4, "epochs": 1, "minibatches": 1}
+_LEARNERS: dict[str, dict[str, Any]] = {
+    "ppo": {
+        **_ON_POLICY,
+        "learning_rate": 1e-3,
+        "samples_per_problem": 1,
+        "epochs": 8,
+        "minibatches": 4,
+        "gamma": 0.99,
+        "lam": 0.95,
+    },
+    "rloo": _GROUP,
+    "grpo": _GROUP,
+    "mml": {"learning_rate": 1e-2, "samples_per_problem": 8, "entropy": 0.0},
+}
+"""The settings that each learner takes, with their defaults."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnConfig(RunConfig):
+    """What the gradient learners need to know. A setting left as None takes the learner's default."""
+
+    learner: Literal["ppo", "rloo", "grpo", "mml"] = "ppo"
+    """How the policy is improved."""
+    batch_size: Count = 32
+    """Problems in each update."""
+    samples_per_problem: Natural | None = None
+    """Episodes sampled for each problem in an update."""
+    learning_rate: Positive | None = None
+    """Adam's step size."""
+    entropy: NonNegative | None = None
+    """Weight of the entropy bonus."""
+    epochs: Count | None = None
+    """Passes over each batch (not mml)."""
+    minibatches: Count | None = None
+    """Optimiser steps in each pass (not mml)."""
+    clip: Positive | None = None
+    """How far a probability ratio may move from 1 and still pay (not mml)."""
+    kl_coef: NonNegative | None = None
+    """Cost of each nat of KL from the initial policy (not mml)."""
+    kl_target: Positive | None = None
+    """KL for each episode that the cost is steered toward (not mml)."""
+    gamma: Fraction | None = None
+    """Discount (ppo)."""
+    lam: Fraction | None = None
+    """GAE's lambda (ppo)."""
+
+    def _resolved(self, **domain_defaults: Any) -> Self:
+        """This config with the domain's defaults filled in, and then the learner's."""
+        own = _LEARNERS[self.learner]
+        for key in sorted({key for settings in _LEARNERS.values() for key in settings} - own.keys()):
+            if getattr(self, key) is not None:
+                takers = ", ".join(name for name, settings in _LEARNERS.items() if key in settings)
+                raise InputError(f"{key} is a setting of {takers}; it means nothing to {self.learner}")
+        if self.kl_target is not None and not self.kl_coef:
+            raise InputError("kl_target steers kl_coef, which should therefore start above 0")
+        if self.samples_per_problem == 0 and self.learner != "mml":
+            raise InputError(f"samples_per_problem should be 1 or more for {self.learner}, found 0")
+        return self._with_defaults(**(own | domain_defaults))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayConfig:
+    """Which episodes to play with a policy that is not learning."""
+
+    nsamples: Natural | None = None
+    """How many episodes in all, going round the problems in order. By default, one pass."""
+    samples_per_problem: Count = 1
+    """How many episodes in a row to play for each problem."""
+    temperature: NonNegative | None = None
+    """Sample from softmax(logits / temperature)."""
+    greedy: bool = False
+    """Always take the likeliest action."""
+    batch_size: Count = 256
+    """Problems played at once."""
+    seed: Natural = 0
+    """Decides every random choice."""
+    workers: Count = 1
+    """Processes to play on. The results are the same for any number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlayConfig(PlayConfig):
+    problems: Path | None = None
+    """A table of problems. By default, the run's test problems."""

@@ -1,0 +1,132 @@
+"""The training loop.
+
+An update depends only on the learner's state and on a generator named by (seed, step).
+A checkpoint holds that state and the loop's own, so a run that is resumed from one does
+exactly what an unbroken run would have done.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from playout.core.context import generator
+from playout.engine.config import RunConfig
+from playout.engine.evaluation import Evaluation
+from playout.engine.metrics import MetricsLog
+from playout.engine.storage import check_weights, copy_weights, load_checkpoint, save_checkpoint, save_state
+from playout.learn.base import Learner, Metrics
+from playout.runtime.errors import InputError, NonFiniteError
+from playout.runtime.folder import RunFolder
+from playout.runtime.signals import deferred_interrupt
+from playout.runtime.terminal import progress
+
+
+@dataclass
+class _Standing:
+    """The loop's own state."""
+
+    step: int = 0
+    seconds: float = 0.0
+    dev_lower_bound: float | None = None
+    best_step: int = 0
+    best_return: float | None = None
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+def train(
+    learner: Learner,
+    policy: nn.Module,
+    evaluate: Callable[[], Evaluation],
+    config: RunConfig,
+    folder: RunFolder,
+    *,
+    device: torch.device,
+    show_progress: bool = False,
+) -> None:
+    """Update from the newest checkpoint, if any, to the end. `evaluate` judges `policy` on the dev problems.
+
+    The folder's policy is the best on dev so far, and of equals the latest. Ctrl-C lets the
+    update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt.
+    """
+    steps, now = config.steps, _restore(learner, folder)
+    assert steps is not None, "the config is resolved"
+    started = time.monotonic() - now.seconds
+
+    def finished() -> bool:
+        bound, goal = now.dev_lower_bound, config.stop_at
+        return now.step >= steps or (bound is not None and goal is not None and bound >= goal)
+
+    def judge() -> Metrics:
+        dev = evaluate()
+        now.dev_lower_bound = dev.ci95[0] if dev.ci95 else dev.mean_return
+        if now.best_return is None or dev.mean_return >= now.best_return:
+            now.best_step, now.best_return, now.best_weights = now.step, dev.mean_return, copy_weights(policy)
+        figures = {"return": dev.mean_return, "length": dev.mean_length, **dev.metrics}
+        return {f"dev/{name}": value for name, value in figures.items()}
+
+    def record(metrics: Metrics) -> None:
+        now.seconds = time.monotonic() - started
+        log.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
+
+    def checkpoint() -> None:
+        check_weights(policy)
+        log.sync()
+        save_checkpoint(folder.checkpoints, now.step, {"learner": learner.state_dict(), "loop": vars(now)})
+        _publish(now, folder)
+
+    with (
+        deferred_interrupt() as interrupted,
+        closing(MetricsLog(folder, now.step if now.best_weights else -1)) as log,
+        progress("training", steps, start=now.step, shown=show_progress) as advance,
+    ):
+        try:
+            if not now.best_weights:
+                record(judge())
+                checkpoint()
+            while not finished():
+                now.step += 1
+                metrics = learner.update(generator(device, config.seed, "update", now.step))
+                metrics = {f"train/{name}": value for name, value in metrics.items()}
+                if now.step % config.eval_every == 0 or now.step == steps:
+                    metrics |= judge()
+                record(metrics)
+                advance(now.step, _status(metrics, now))
+                stopping = interrupted.is_set()
+                if stopping or finished() or now.step % config.checkpoint_every == 0:
+                    checkpoint()
+                if stopping:
+                    raise KeyboardInterrupt
+        except NonFiniteError as error:
+            kept = folder.read().get("step")
+            rest = "" if kept is None else f" The checkpoint of update {kept} is kept in {folder.path}."
+            raise NonFiniteError(f"training stopped at update {now.step}: {error}.{rest}") from error
+
+
+def _restore(learner: Learner, folder: RunFolder) -> _Standing:
+    state = load_checkpoint(folder.checkpoints)
+    if state is None:
+        if "step" in folder.read():
+            raise InputError(f"{folder.path} cannot be resumed: its checkpoints have been removed")
+        return _Standing()
+    try:
+        learner.load_state_dict(state["learner"])
+    except (KeyError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"the checkpoint in {folder.path} does not fit the policy: {reason}") from None
+    now = _Standing(**state["loop"])
+    _publish(now, folder)  # a kill may have come between the checkpoint and this
+    return now
+
+
+def _publish(now: _Standing, folder: RunFolder) -> None:
+    save_state(folder.policy, "policy", now.best_weights)
+    folder.update(step=now.step, selected={"step": now.best_step, "dev_return": now.best_return})
+
+
+def _status(metrics: Metrics, now: _Standing) -> str:
+    latest = f"return {metrics['train/return']:.4g}, " if "train/return" in metrics else ""
+    return f"{latest}best on dev {now.best_return:.4g}"

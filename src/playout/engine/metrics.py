@@ -1,0 +1,54 @@
+"""A run's metrics: one JSON line for each update, mirrored to TensorBoard."""
+
+import json
+import math
+import os
+import shutil
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from playout.runtime.files import write_text
+from playout.runtime.folder import RunFolder
+
+
+def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    """Every whole line. A kill may have torn the last."""
+    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
+    rows = []
+    for line in lines:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+class MetricsLog:
+    """Opens the log as it stood after update `last_step`, dropping whatever a killed run wrote later."""
+
+    def __init__(self, folder: RunFolder, last_step: int) -> None:
+        rows = [row for row in read_metrics(folder) if row["step"] <= last_step]
+        write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        self.file = folder.metrics.open("a", encoding="utf-8")
+        shutil.rmtree(folder.tensorboard, ignore_errors=True)
+        self.board = SummaryWriter(str(folder.tensorboard), max_queue=1000, flush_secs=5)
+        for row in rows:
+            self._mirror(row)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        row = {"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
+        print(json.dumps(row), file=self.file, flush=True)
+        self._mirror(row)
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        self.board.close()
+        self.file.close()
+
+    def _mirror(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                self.board.add_scalar(name, value, row["step"])

@@ -1,0 +1,1 @@
+"""Learners. They see tasks, policies and episodes, and know no domain."""

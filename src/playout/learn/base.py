@@ -1,0 +1,145 @@
+"""What a learner is, and what those that follow a gradient have in common."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from playout.core.batch import Batch, count_rows, take
+from playout.core.choose import Sample
+from playout.core.context import generator, without_dropout
+from playout.core.rollout import rollout
+from playout.core.types import Episodes, Policy, Reward, Scores, Task
+from playout.learn.adam import Adam, AdamSettings
+from playout.runtime.errors import InputError, NonFiniteError
+
+Metrics = dict[str, float]
+State = dict[str, Any]
+"""Tensors and JSON values, in dicts and lists."""
+
+
+class Learner(Protocol):
+    """What the training loop drives. Its next update depends on its state and `rng`, and nothing else."""
+
+    def update(self, rng: torch.Generator) -> Metrics: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Practice:
+    """What a learner practises on."""
+
+    task: Task
+    policy: Policy
+    problems: Batch
+    batch_size: int
+    """Problems in each update."""
+    seed: int = 0
+    """Decides the order of the problems."""
+    temperature: float = 1.0
+    reward: Reward | None = None
+
+    def rows(self, update: int) -> Tensor:
+        """The problems of an update: the next `batch_size` in an endless series of shuffled passes."""
+        count = count_rows(self.problems)
+        start, end = update * self.batch_size, (update + 1) * self.batch_size
+        passes = range(start // count, (end - 1) // count + 1)
+        return torch.cat(
+            [_order(count, self.seed, n)[max(start - n * count, 0) : end - n * count] for n in passes]
+        )
+
+    def play(self, rows: Tensor, samples: int, rng: torch.Generator) -> Episodes:
+        choose, problems = Sample(self.temperature), take(self.problems, rows)
+        return rollout(
+            self.task, self.policy, problems, rng=rng, choose=choose, samples=samples, reward=self.reward
+        )
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, number: int) -> Tensor:
+    return torch.randperm(count, generator=generator("cpu", seed, "order", number), device="cpu")
+
+
+Terms = Callable[[Scores, Tensor], dict[str, Tensor]]
+"""Given the scores of some rows of a batch, the [rows, T] terms of a loss and of its diagnostics.
+
+Terms whose names start with `loss/` are added up and minimised.
+"""
+
+
+class GradientLearner:
+    """The policy, its optimiser, and the count of updates that says which problems come next."""
+
+    def __init__(self, practice: Practice, adam: AdamSettings) -> None:
+        if not isinstance(practice.policy, nn.Module):
+            raise InputError(f"a policy that learns must be a torch.nn.Module, found {type(practice.policy)}")
+        self.practice, self.module = practice, practice.policy
+        without_dropout(self.module)
+        self.adam = Adam(self.module, adam)
+        self.updates = 0
+
+    def state_dict(self) -> State:
+        return {"policy": self.module.state_dict(), "adam": self.adam.state_dict(), "updates": self.updates}
+
+    def load_state_dict(self, state: State) -> None:
+        self.module.load_state_dict(state["policy"])
+        self.adam.load_state_dict(state["adam"])
+        self.updates = state["updates"]
+
+    def descend(self, episodes: Episodes, terms: Terms, divisor: float | None = None) -> Metrics:
+        """Take one optimiser step, and return each term's mean over the valid steps.
+
+        The loss is summed over the valid steps and divided by `divisor`, by default their number.
+        """
+        steps = float(episodes.valid.sum())
+        means: Metrics = defaultdict(float)
+        for rows, part in self.micro_batches(episodes):
+            by_step = terms(self.practice.policy.score(part), rows)
+            sums = {name: term.where(part.valid, 0).sum() for name, term in by_step.items()}
+            losses = {name: total for name, total in sums.items() if name.startswith("loss/")}
+            loss = torch.stack([*losses.values()]).sum() / (divisor or steps)
+            if not loss.isfinite():
+                causes = ", ".join(f"{name} is {total.item():g}" for name, total in losses.items())
+                raise NonFiniteError(f"the loss is not finite: {causes}")
+            loss.backward()
+            for name, total in sums.items():
+                means[name] += total.item() / steps
+        return {**means, **self.adam.step(self.updates)}
+
+    def micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes]]:
+        rows = torch.arange(len(episodes), device=episodes.valid.device)
+        for part in rows.split(self.adam.settings.micro_batch or len(rows)):
+            yield part, episodes if len(part) == len(rows) else episodes.select(part)
+
+    def finish(self, played: Episodes | None) -> Metrics:
+        """End an update in which `played` were sampled, and return their statistics.
+
+        Only now may a policy with an `observe` method adapt to them (as by rescaling its
+        inputs): any earlier, it would score them otherwise than it played them.
+        """
+        self.updates += 1
+        if played is None:
+            return {}
+        if observe := getattr(self.module, "observe", None):
+            observe(played)
+        return {"return": played.returns.mean().item(), "length": played.lengths.float().mean().item()}
+
+
+def minibatches(episodes: Episodes, epochs: int, count: int, rng: torch.Generator) -> Iterator[Tensor]:
+    """The rows of `count` minibatches of whole episodes, dealt anew for each epoch."""
+    for _ in range(epochs):
+        order = torch.randperm(len(episodes), generator=rng, device=rng.device)
+        yield from order.tensor_split(min(count, len(episodes)))
+
+
+def average(metrics: Iterable[Metrics]) -> Metrics:
+    every = list(metrics)
+    return {name: fmean(each[name] for each in every) for name in every[0]}

@@ -1,0 +1,1 @@
+"""Networks that serve more than one domain."""

@@ -1,0 +1,41 @@
+"""Errors whose message is the whole story, so the command line prints no traceback for them."""
+
+import importlib.util
+import reprlib
+import traceback
+
+
+class PlayoutError(Exception):
+    """Something went wrong that the message explains. The command exits with 1."""
+
+
+class InputError(PlayoutError, ValueError):
+    """A file, setting or object given to Playout is wrong. The command exits with 2."""
+
+
+class NonFiniteError(PlayoutError, ArithmeticError):
+    """A NaN or an infinity turned up where going on would ruin the policy."""
+
+
+def brief(value: object) -> str:
+    """A repr short enough for an error message."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 60
+    return short.repr(value)
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception in one line: its type, its message and the line of theirs that raised it."""
+    message = " ".join(str(error).split())
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    theirs = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith("<")]
+    where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {message}{where}"
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Name the extra to install if `module` is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"this needs {module}, from the '{extra}' extra: run pip install '.[{extra}]' in Playout's folder"
+        )

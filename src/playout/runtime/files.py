@@ -1,0 +1,70 @@
+"""Atomic writes, exclusive folders and file hashes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from playout.runtime.errors import InputError
+from playout.runtime.version import FORMATS, check_format
+
+LOCK = ".lock"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write to. It replaces `path` whole if the block succeeds, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_manifest(path: Path, kind: str, fields: dict[str, Any]) -> None:
+    """Write a JSON object that carries the current version of format `kind`."""
+    write_text(path, json.dumps({**fields, "format": FORMATS[kind]}, indent=2) + "\n")
+
+
+def read_manifest(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    check_format(kind, fields.get("format") if isinstance(fields, dict) else None, path)
+    return fields
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system drops the lock when the process dies."""
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another process is writing {folder}; wait for it or stop it") from None
+    try:
+        for leftover in folder.rglob(".*.partial"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,31 @@
+"""Confidence intervals."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri, stdtrit
+
+
+def mean_interval(values: NDArray[np.float64], groups: NDArray[np.int64]) -> tuple[float, float] | None:
+    """A 95% interval for the mean of `values`, or None if there is only one.
+
+    Values of one group (episodes of one problem) are not independent, so the standard error
+    is clustered by group: repeating a problem does not narrow the interval. If there is just
+    one group, the interval is for that problem alone. Values that are all 0 or 1 get Wilson's
+    interval at their effective sample size, which stays honest at 0% and 100%; others get Student's.
+    """
+    if len(values) < 2:
+        return None
+    distinct, index = np.unique(groups, return_inverse=True)
+    if len(distinct) == 1:
+        index = np.arange(len(values))
+    count, mean = int(index.max()) + 1, float(values.mean())
+    variance = float(np.square(np.bincount(index, values - mean)).sum()) / len(values) ** 2
+
+    if np.isin(values, (0, 1)).all():
+        n = min(mean * (1 - mean) / variance, len(values)) if variance else count
+        z2 = float(ndtri(0.975)) ** 2
+        centre = (n * mean + z2 / 2) / (n + z2)
+        half = (z2 * (n * mean * (1 - mean) + z2 / 4)) ** 0.5 / (n + z2)
+        return (centre - half if mean > 0 else 0.0), (centre + half if mean < 1 else 1.0)
+    half = float(stdtrit(count - 1, 0.975)) * (variance * count / (count - 1)) ** 0.5
+    return mean - half, mean + half

@@ -1,0 +1,116 @@
+"""A table that remembers where its rows came from, and converts a column only when asked to.
+
+Nothing is guessed on reading: the cells of a text file stay text until a domain asks
+for numbers, so an id keeps its leading zeros and all of its digits.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from playout.runtime.errors import InputError, brief
+
+_FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+def column_key(name: str) -> str:
+    """The form in which column names are compared: `List ID`, `list-id` and `list_id` are one name."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    frame: pl.DataFrame
+    """The cells, under `column_key` names. An empty cell is null."""
+    places: Sequence[int]
+    """Where each row starts in the file, from 1."""
+    unit: str = "line"
+    """What `places` counts."""
+    delimiter: str | None = None
+    nested: dict[str, int] = field(default_factory=dict)
+    """For each column that held a JSON list or object, the first such row."""
+
+    def __len__(self) -> int:
+        return self.frame.height
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self.frame.columns
+
+    def error(self, row: int, message: str) -> InputError:
+        """An error that names the place of 0-based `row` in the file."""
+        return InputError(f"{self.path}, {self.unit} {self.places[row]}: {message}")
+
+    def find(self, *names: str) -> str:
+        """The first of `names` that is a column."""
+        for name in names:
+            if name in self:
+                return name
+        wanted = " or ".join(map(repr, names))
+        raise InputError(f"{self.path}: expected a column named {wanted}, found {brief(self.frame.columns)}")
+
+    def texts(self, name: str, *, optional: bool = False) -> pl.Series:
+        cells = self._cells(name, optional)
+        if cells.dtype.is_nested() or cells.name in self.nested:
+            row = self.nested.get(cells.name, 0)
+            raise self.error(row, f"{name} should be text, found {brief(cells.to_list()[row])}")
+        return cells.cast(pl.String)
+
+    def numbers(self, name: str, *, optional: bool = False) -> pl.Series:
+        """Finite floats. `true`, `yes`, `false` and `no` count as 1 and 0."""
+        values = self._numerals(name, optional).cast(pl.Float64, strict=False)
+        self._refuse(name, ~values.is_finite().fill_null(False), "a number")
+        return values
+
+    def integers(self, name: str, *, optional: bool = False) -> pl.Series:
+        """Exact 64-bit integers. `3.0` counts as 3."""
+        values = self._numerals(name, optional).str.replace(r"\.0*$", "").cast(pl.Int64, strict=False)
+        self._refuse(name, values.is_null(), "a whole number")
+        return values
+
+    def values(self, name: str, kind: Any, *, optional: bool = False) -> list[Any]:
+        """Structured cells, JSON in a text file, each checked against a type such as `list[int]`."""
+        import pydantic
+
+        adapter = pydantic.TypeAdapter(kind)
+        values = []
+        for row, cell in enumerate(self._cells(name, optional).to_list()):
+            try:
+                text = cell if isinstance(cell, str) else json.dumps(cell)
+                values.append(None if cell is None else adapter.validate_json(text))
+            except pydantic.ValidationError as error:
+                first = error.errors()[0]
+                part = name + "".join(f"[{index}]" for index in first["loc"])
+                raise self.error(row, f"{part}: {first['msg']}, found {brief(first['input'])}") from None
+        return values
+
+    def _cells(self, name: str, optional: bool) -> pl.Series:
+        if optional and name not in self:
+            return pl.Series(name, [None] * len(self), dtype=pl.String)
+        cells = self.frame[column_key(self.find(name))]
+        if not optional and cells.has_nulls():
+            raise self.error(cells.is_null().arg_true()[0], f"{name} is missing")
+        return cells
+
+    def _numerals(self, name: str, optional: bool) -> pl.Series:
+        """The column as text that a cast understands."""
+        text = self.texts(name, optional=optional).str.strip_chars().str.to_lowercase().replace(_FLAGS)
+        text = text.str.replace("−", "-", literal=True)
+        if self.delimiter != ";":
+            return text
+        # Semicolons come from locales with a decimal comma, where 1.234 may mean 1234.
+        grouped = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        if text.str.contains(",").any() or not (text.str.contains(r"\.") & ~grouped).any():
+            self._refuse(name, grouped, "a number with no thousands separator")
+        return text.str.replace(",", ".", literal=True)
+
+    def _refuse(self, name: str, wrong: pl.Series, expected: str) -> None:
+        cells = self._cells(name, optional=True)
+        rows = (wrong & cells.is_not_null()).arg_true()
+        if len(rows):
+            raise self.error(rows[0], f"{name} should be {expected}, found {brief(cells[rows[0]])}")
