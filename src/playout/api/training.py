@@ -13,10 +13,11 @@ from torch import nn
 
 from playout.api.opening import build, stored_config, with_consent
 from playout.api.run import Run
-from playout.core.batch import fingerprint
-from playout.core.checks import check_policy, check_task
+from playout.core.batch import fingerprint, take
+from playout.core.checks import UnrepeatableError, check_policy, check_task
 from playout.core.choose import Greedy
-from playout.core.context import limited_threads, pick_device
+from playout.core.context import generator, limited_threads, pick_device
+from playout.core.rollout import rollout
 from playout.domains.registry import domain_of, find_domain
 from playout.engine import loop
 from playout.engine.config import LearnConfig, PlayConfig, RunPlayConfig
@@ -28,7 +29,7 @@ from playout.report.page import write_report
 from playout.runtime.config import checked, to_toml
 from playout.runtime.errors import InputError, PlayoutError, describe
 from playout.runtime.files import exclusive, write_text
-from playout.runtime.folder import RunFolder, new_run, unused_path
+from playout.runtime.folder import RunFolder, draft_run, publish, publish_numbered
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +43,19 @@ def train(config: LearnConfig, out: str | os.PathLike[str] | None = None, *, pro
     """
     domain = domain_of(config)
     config = checked(config)
-    folder = RunFolder(unused_path(domain) if out is None else Path(out))
-    device = pick_device(config.device)
+    path, device = None if out is None else Path(out), pick_device(config.device)
     with limited_threads(config.threads):
-        with new_run(folder.path) as draft:
+        with draft_run(path) as draft:
             config = find_domain(domain).prepare(config, draft.data)
             setup = build(domain, config, draft, device)
-            check_task(setup.task, setup.train, policy=setup.policy, device=device)
-            check_policy(setup._policy, setup.task, setup.train, device=device)
-            learner = make_learner(config, setup, device)
+            _check(config, setup, device)
+            learner = make_learner(config, setup)
             write_text(draft.config, to_toml(config))
             draft.start(domain, _inputs(setup))
+            folder = publish_numbered(draft, domain) if path is None else publish(draft, path)
         log.info("writing the run to %s", folder.path)
         with exclusive(folder.path):
-            return _carry_out(folder, config, setup, learner, device, progress)
+            return _carry_out(folder, config, setup, learner, loop.Standing(), device, progress)
 
 
 def resume(
@@ -93,10 +93,28 @@ def resume(
                 f"the {changed[0]} are not those that {folder.path} began with, so it cannot go on"
             )
         with limited_threads(config.threads):
-            learner = make_learner(config, setup, place)
+            learner = make_learner(config, setup)
+            standing = loop.restore(learner, folder)
             folder.update(status="running", error=None, result=None)
             write_text(folder.config, to_toml(config))
-            return _carry_out(folder, config, setup, learner, place, progress)
+            return _carry_out(folder, config, setup, learner, standing, place, progress)
+
+
+def _check(config: LearnConfig, setup: Setup, device: torch.device) -> None:
+    try:
+        check_task(setup.task, setup.train, policy=setup.policy, device=device)
+    except UnrepeatableError:
+        log.warning(
+            "the same seed gave different episodes, so this run will not repeat or resume exactly. A task "
+            "should draw from its `rng` argument, and a Gymnasium environment from `self.np_random`."
+        )
+    check_policy(setup._policy, setup.task, setup.train, device=device)
+    problem, rng = take(setup.train, torch.arange(1)), generator(device, 0)
+    trial = rollout(setup.task, setup._policy, problem, samples=2, reward=setup.reward, rng=rng)
+    if config.learner == "ppo" and trial.values is None:
+        raise InputError(
+            "ppo needs a policy that estimates values, and this one gives none; try rloo or grpo"
+        )
 
 
 def _inputs(setup: Setup) -> dict[str, str]:
@@ -108,6 +126,7 @@ def _carry_out(
     config: LearnConfig,
     setup: Setup,
     learner: Learner,
+    standing: loop.Standing,
     device: torch.device,
     progress: bool,
 ) -> Run:
@@ -116,7 +135,9 @@ def _carry_out(
     )
     try:
         policy = cast(nn.Module, setup.policy)
-        loop.train(learner, policy, dev.evaluate, config, folder, device=device, show_progress=progress)
+        loop.train(
+            learner, policy, dev.evaluate, config, folder, standing, device=device, show_progress=progress
+        )
         run = Run(folder, config, str(device))
         result = run.evaluate()
         folder.update(result=result._as_dict())

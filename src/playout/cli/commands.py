@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, UseAppendAction, arg
 
 from playout.cli.parsing import Options
 from playout.cli.printing import print_run, print_samples
@@ -18,6 +18,9 @@ from playout.domains.text import TextSampleConfig
 from playout.engine.config import LearnConfig, RunPlayConfig
 from playout.runtime.config import Count
 from playout.runtime.terminal import printable
+
+if TYPE_CHECKING:
+    from playout.engine.play import Player
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ class _Train(_Trust):
 class _OnRun(_Trust):
     run: Annotated[Positional[Path], arg(metavar="RUN")]
     """A run folder."""
-    code: tuple[str, ...] = ()
+    code: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="MODULE:NAME")] = ()
     """If the run names Python code, that name again (or its new name, if it has moved)."""
     device: str | None = None
     """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
@@ -89,7 +92,7 @@ def _resume(config: _ResumeConfig, options: _Resume) -> None:
     )
 
 
-def _play(config: RunPlayConfig, options: _OnRun, greedy: bool) -> Any:
+def _play(config: RunPlayConfig, options: _OnRun, greedy: bool) -> "Player":
     from playout import Greedy, Sample, load
 
     run = load(options.run, code=options.code, trust_code=options.trust_code, device=options.device or "auto")
@@ -108,7 +111,7 @@ def _eval(config: RunPlayConfig, options: _Eval) -> None:
 def _sample_text(config: TextSampleConfig, options: _Table) -> None:
     from playout.domains.text.sampling import make_player
 
-    def start() -> Any:
+    def start() -> "Player":
         player = make_player(config, show_progress=True)
         log.info(
             "%s", ", ".join(f"{key} {value}" for key, value in vars(config).items() if value is not None)

@@ -7,17 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from playout.core.batch import Batch, count_rows, leaves, take, to_device
+from playout.core.batch import Batch, count_rows, leaves, map_leaves, take, to_device
 from playout.core.choose import Forced, Sample
 from playout.core.context import generator
 from playout.core.rollout import rollout
-from playout.core.types import Episodes, Output, Policy, Scores, Task
+from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
 from playout.core.watch import WatchedPolicy, WatchedTask
 from playout.runtime.errors import InputError
 
 _PROBLEMS = 5
 _TEMPERATURE = 0.7  # not 1, to catch a `score` that ignores it
 _TOLERANCE = 1e-3
+
+
+class UnrepeatableError(InputError):
+    """A task has randomness that its seed does not decide. It can be learned, but no result will repeat."""
 
 
 def check_task(
@@ -29,7 +33,7 @@ def check_task(
     `policy`, whose logits tell how many actions there are.
     """
     watched, problems = WatchedTask(task), _few(problems, device)
-    uniform = _Uniform(_count_actions(watched, policy, problems, device), device)
+    uniform = _Uniform(count_actions(task, policy, problems, device), device)
 
     def play() -> Episodes:
         given = copy.deepcopy(problems)
@@ -41,7 +45,7 @@ def check_task(
     once, again = play(), play()
     for name in ("lengths", "obs", "legal", "rewards"):
         if not _same(getattr(once, name), getattr(again, name)):
-            raise InputError(
+            raise UnrepeatableError(
                 f"the task gave other {name} for the same problems, actions and seed. Draw from `rng`, as in "
                 "torch.rand(n, generator=rng, device=rng.device), and keep what changes in the state."
             )
@@ -49,27 +53,25 @@ def check_task(
 
 def check_policy(policy: Policy, task: Task, problems: Batch, *, device: torch.device | str = "cpu") -> None:
     """Play a few of `problems`, and raise an `InputError` that says what to fix if `policy` misbehaves."""
-    watched, rules = WatchedPolicy(policy), WatchedTask(task)
-    problems = _few(problems, device)
-    _count_actions(rules, policy, problems, device)
+    watched, problems, rng = WatchedPolicy(policy), _few(problems, device), generator(device, 0)
+    count_actions(task, policy, problems, device)
+    episodes = rollout(WatchedTask(task), watched, problems, rng=rng, choose=Sample(_TEMPERATURE), samples=2)
 
-    def play(problems: Batch, choose: Sample | Forced, samples: int = 1) -> Episodes:
-        return rollout(rules, watched, problems, rng=generator(device, 0), choose=choose, samples=samples)
+    def replay_gap(problems: Batch, samples: int) -> str | None:
+        forced = Forced(episodes.actions, _TEMPERATURE)
+        again = rollout(_Recording(episodes), watched, problems, rng=rng, choose=forced, samples=samples)
+        return _gap(episodes.logprobs, again.logprobs, episodes)
 
-    episodes = play(problems, Sample(_TEMPERATURE), samples=2)
-    again = play(problems, Sample(_TEMPERATURE), samples=2)
-    if not _same(episodes.actions, again.actions) or _gap(episodes.logprobs, again.logprobs, episodes):
+    if gap := replay_gap(problems, samples=2):
         raise InputError(
-            "the policy acted differently on the same problems with the same seed. Turn dropout off with "
-            "policy.eval(), and keep what changes in the memory, not in the policy."
+            f"the policy gave other logprobs when it saw the same episodes again: {gap}. Turn dropout off "
+            "with policy.eval(), and keep what changes in the memory, not in the policy."
         )
-    apart = play(take(problems, episodes.problem), Forced(episodes.actions, _TEMPERATURE))
-    if gap := _gap(episodes.logprobs, apart.logprobs, episodes):
+    if gap := replay_gap(take(problems, episodes.problem), samples=1):
         raise InputError(
             f"two episodes that share policy.begin differ from two that do not: {gap}. Each part of the "
             "memory should have the episodes first; otherwise define policy.select(memory, rows)."
         )
-
     _check_scores(watched, episodes)
     # Reversed and one short, as a minibatch may be.
     _check_scores(watched, episodes.select(torch.arange(len(episodes) - 1, 0, -1, device=device)))
@@ -92,8 +94,8 @@ def _check_scores(watched: WatchedPolicy, episodes: Episodes) -> None:
         raise InputError("policy.score's logprobs have no gradient; remove detach() or no_grad() from it")
 
 
-def _count_actions(task: Task, policy: Policy | None, problems: Batch, device: torch.device | str) -> int:
-    first = task.reset(copy.deepcopy(problems), generator(device, 0))
+def count_actions(task: Task, policy: Policy | None, problems: Batch, device: torch.device | str) -> int:
+    first = WatchedTask(task).reset(copy.deepcopy(problems), generator(device, 0))
     if policy is None:
         if first.legal is None:
             raise InputError(
@@ -124,6 +126,24 @@ class _Uniform:
 
     def score(self, episodes: Episodes) -> Scores:
         return Scores.from_logits(episodes.rewards.new_zeros(*episodes.valid.shape, self.actions), episodes)
+
+
+class _Recording:
+    """A task that shows the given episodes again, so that a policy can be checked apart from its task."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        self.episodes, self.lengths, self.horizon = episodes, episodes.lengths, episodes.valid.shape[1]
+
+    def reset(self, problems: Batch, rng: torch.Generator) -> Step:
+        return self._at(torch.arange(len(self.episodes), device=rng.device), 0)
+
+    def step(self, state: tuple[Tensor, int], action: Tensor, rng: torch.Generator) -> Step:
+        rows, t = state[0], state[1] + 1
+        return self._at(rows, min(t, self.horizon - 1))._replace(terminated=self.lengths[rows] == t)
+
+    def _at(self, rows: Tensor, t: int) -> Step:
+        seen = (self.episodes.obs, self.episodes.legal)
+        return Step((rows, t), *map_leaves(lambda steps: None if steps is None else steps[rows, t], seen))
 
 
 def _few(problems: Batch, device: torch.device | str) -> Batch:

@@ -63,7 +63,7 @@ class LearnConfig(RunConfig):
 
     learner: Literal["ppo", "rloo", "grpo", "mml"] = "ppo"
     """How the policy is improved."""
-    batch_size: Count = 32
+    batch_size: Count = 128
     """Problems in each update."""
     samples_per_problem: Natural | None = None
     """Episodes sampled for each problem in an update."""

@@ -39,7 +39,7 @@ class Evaluation:
         name, form = ("success", ".1%") if passes else ("mean return", ".5g")
         interval = f" (95% interval {self.ci95[0]:{form}} to {self.ci95[1]:{form}})" if self.ci95 else ""
         others = {"mean_length": self.mean_length} | {k: v for k, v in self.metrics.items() if k != name}
-        details = ", ".join(f"{key.replace('_', ' ')} {value:.4g}" for key, value in others.items())
+        details = ", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in others.items())
         count = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}"
         return f"{name} {self.mean_return:{form}}{interval} over {count}\n{details}"
 

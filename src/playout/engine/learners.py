@@ -4,9 +4,6 @@ import copy
 from dataclasses import fields
 from typing import Any
 
-import torch
-
-from playout.core.context import generator
 from playout.engine.config import LearnConfig
 from playout.engine.setup import Setup
 from playout.learn.adam import AdamSettings
@@ -15,10 +12,9 @@ from playout.learn.group import GroupReinforce, GroupSettings
 from playout.learn.mml import MML, MMLSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
-from playout.runtime.errors import InputError
 
 
-def make_learner(config: LearnConfig, setup: Setup, device: torch.device) -> Learner:
+def make_learner(config: LearnConfig, setup: Setup) -> Learner:
     """Call this while the policy is still untrained: a copy of it is the reference for the KL penalty."""
     assert config.learning_rate is not None, "the config is resolved"
     practice = Practice(
@@ -44,10 +40,5 @@ def make_learner(config: LearnConfig, setup: Setup, device: torch.device) -> Lea
         reference = copy.deepcopy(setup._policy)
         kl = KLPenalty(reference=reference.score, coefficient=config.kl_coef, target=config.kl_target)
     if config.learner == "ppo":
-        trial = practice.play(practice.rows(0)[:1], 1, generator(device, 0))
-        if trial.values is None:
-            raise InputError(
-                "ppo needs a policy that estimates values, and this one gives none; try rloo or grpo"
-            )
         return PPO(practice, adam, settings(PPOSettings, scale_rewards=True), kl)
     return GroupReinforce(practice, adam, settings(GroupSettings, method=config.learner), kl)

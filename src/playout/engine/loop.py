@@ -5,6 +5,7 @@ A checkpoint holds that state and the loop's own, so a run that is resumed from 
 exactly what an unbroken run would have done.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -24,9 +25,11 @@ from playout.runtime.folder import RunFolder
 from playout.runtime.signals import deferred_interrupt
 from playout.runtime.terminal import progress
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
-class _Standing:
+class Standing:
     """The loop's own state."""
 
     step: int = 0
@@ -43,16 +46,17 @@ def train(
     evaluate: Callable[[], Evaluation],
     config: RunConfig,
     folder: RunFolder,
+    now: Standing,
     *,
     device: torch.device,
     show_progress: bool = False,
 ) -> None:
-    """Update from the newest checkpoint, if any, to the end. `evaluate` judges `policy` on the dev problems.
+    """Update from `now` to the end. `evaluate` judges `policy` on the dev problems.
 
     The folder's policy is the best on dev so far, and of equals the latest. Ctrl-C lets the
     update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt.
     """
-    steps, now = config.steps, _restore(learner, folder)
+    steps = config.steps
     assert steps is not None, "the config is resolved"
     started = time.monotonic() - now.seconds
 
@@ -70,17 +74,17 @@ def train(
 
     def record(metrics: Metrics) -> None:
         now.seconds = time.monotonic() - started
-        log.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
+        history.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
 
     def checkpoint() -> None:
         check_weights(policy)
-        log.sync()
+        history.sync()
         save_checkpoint(folder.checkpoints, now.step, {"learner": learner.state_dict(), "loop": vars(now)})
         _publish(now, folder)
 
     with (
         deferred_interrupt() as interrupted,
-        closing(MetricsLog(folder, now.step if now.best_weights else -1)) as log,
+        closing(MetricsLog(folder, now.step if now.best_weights else -1)) as history,
         progress("training", steps, start=now.step, shown=show_progress) as advance,
     ):
         try:
@@ -104,29 +108,32 @@ def train(
             kept = folder.read().get("step")
             rest = "" if kept is None else f" The checkpoint of update {kept} is kept in {folder.path}."
             raise NonFiniteError(f"training stopped at update {now.step}: {error}.{rest}") from error
+    if now.step < steps:
+        log.info("the dev return has reached %g, so training ends at update %d", config.stop_at, now.step)
 
 
-def _restore(learner: Learner, folder: RunFolder) -> _Standing:
+def restore(learner: Learner, folder: RunFolder) -> Standing:
+    """Put `learner` as it was at the newest checkpoint, and return where the run stood."""
     state = load_checkpoint(folder.checkpoints)
     if state is None:
         if "step" in folder.read():
             raise InputError(f"{folder.path} cannot be resumed: its checkpoints have been removed")
-        return _Standing()
+        return Standing()
     try:
         learner.load_state_dict(state["learner"])
     except (KeyError, RuntimeError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"the checkpoint in {folder.path} does not fit the policy: {reason}") from None
-    now = _Standing(**state["loop"])
+    now = Standing(**state["loop"])
     _publish(now, folder)  # a kill may have come between the checkpoint and this
     return now
 
 
-def _publish(now: _Standing, folder: RunFolder) -> None:
+def _publish(now: Standing, folder: RunFolder) -> None:
     save_state(folder.policy, "policy", now.best_weights)
     folder.update(step=now.step, selected={"step": now.best_step, "dev_return": now.best_return})
 
 
-def _status(metrics: Metrics, now: _Standing) -> str:
+def _status(metrics: Metrics, now: Standing) -> str:
     latest = f"return {metrics['train/return']:.4g}, " if "train/return" in metrics else ""
     return f"{latest}best on dev {now.best_return:.4g}"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from playout.engine.evaluation import Evaluation, Figures, summarize
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
 from playout.runtime.shards import map_shards, write_shards
-from playout.runtime.terminal import progress
+from playout.runtime.terminal import Advance, progress
 
 Result = TypeVar("Result")
 
@@ -121,9 +122,11 @@ class Player:
                 advance(min(len(results) * self.per_shard, self.total), "")
         return results
 
-    def _progress(self) -> Any:
+    def _progress(self) -> AbstractContextManager[Advance]:
         if not self.total:
-            raise InputError("nsamples 0 never ends, so its episodes can only be printed; give a count")
+            raise InputError(
+                "nsamples 0 means no end, which suits only samples that are printed; give a count"
+            )
         return progress("episodes", self.total, shown=self.show_progress and self.total > self.per_shard)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from playout.learn.base import State
@@ -42,11 +42,9 @@ def save_state(path: Path, kind: str, state: State) -> None:
     outline = split(state, "")
     header = {"format": FORMATS[kind], "kind": kind, "state": outline, "sha256": _checksum(outline, tensors)}
     with atomic(path) as scratch:
-        try:
-            # One key, because several would be written in a random order.
-            save_file(tensors, scratch, metadata={"playout": json.dumps(header)})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+        # One key, because several would be written in a random order. And not `save_file`,
+        # whose files only their owner can read.
+        scratch.write_bytes(save(tensors, metadata={"playout": json.dumps(header)}))
 
 
 def load_state(path: Path, kind: str) -> State:
@@ -54,8 +52,8 @@ def load_state(path: Path, kind: str) -> State:
         with safe_open(path, framework="pt") as file:
             header = json.loads(file.metadata()["playout"])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if type(header["format"]) is not int:
-            raise ValueError("its version is not a number")
+        if type(header["format"]) is not int or header["format"] < 1:
+            raise ValueError("it has no valid version")
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged ({error})") from None
     check_format(kind, header["format"], path)
@@ -66,8 +64,9 @@ def load_state(path: Path, kind: str) -> State:
 
 def _checksum(outline: Any, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(outline).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

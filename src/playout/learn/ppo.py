@@ -87,7 +87,8 @@ class PPO(OnPolicyLearner):
     def _reward_scale(self, rewards: Tensor, valid: Tensor) -> float:
         returns = discounted_returns(rewards, valid, gamma=self.settings.gamma)
         self.returns.to(rewards.device).update(returns[valid])
-        return self.returns.variance.sqrt().item() or 1.0
+        # A tenth of the mean is a floor for returns that hardly vary.
+        return (self.returns.variance + (self.returns.mean / 10).square()).sqrt().item() or 1.0
 
     def state_dict(self) -> State:
         return {**super().state_dict(), "returns": self.returns.state_dict()}

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from playout.core.batch import Batch, leaves
 from playout.core.moments import RunningMoments
@@ -15,7 +16,7 @@ def flat_features(obs: Batch) -> Tensor:
 
 
 class MLPPolicy(nn.Module):
-    """Two separate tanh networks of two hidden layers, one for the logits and one for the value.
+    """Two separate SiLU networks of two hidden layers, one for the logits and one for the value.
 
     The observation is `inputs` numbers, which are standardised by their running moments,
     or, if `categorical`, one index below `inputs`, which is embedded.
@@ -54,7 +55,7 @@ class _Network(nn.Module):
         self.output = _linear(width, outputs, output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.hidden(self.input(x).tanh()).tanh())
+        return self.output(silu(self.hidden(silu(self.input(x)))))
 
 
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:

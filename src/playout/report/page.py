@@ -36,8 +36,9 @@ def write_report(folder: RunFolder, result: Evaluation, episodes: Sequence[str])
 <style>{_STYLE}</style>
 <h1>{title}</h1>
 <p class="result">Held out: {headline}</p>
-<p>{details}. The policy acts greedily, and is that of update {selected:d} of {manifest["step"]:d},
-which did best on the dev problems.</p>
+<p>{details}</p>
+<p>The policy acts greedily. It is that of update {selected:d} of {manifest["step"]:d},
+and none did better on the dev problems.</p>
 <h2>Learning</h2>
 {learning_curve(read_metrics(folder), selected)}
 <h2>Episodes</h2>

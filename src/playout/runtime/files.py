@@ -49,6 +49,14 @@ def read_manifest(path: Path, kind: str) -> dict[str, Any]:
     return fields
 
 
+def make_folder(path: Path, purpose: Path) -> None:
+    """Make the folder `path`, which writing to the place that a user chose, `purpose`, needs."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {purpose}: {(error.strerror or str(error)).lower()}") from None
+
+
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The system drops the lock when the process dies."""

@@ -1,11 +1,10 @@
 """The run folder: where each file lies, how a run comes into being, and its manifest."""
 
 import importlib.metadata
-import itertools
+import importlib.util
 import platform
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from playout.runtime.errors import InputError
-from playout.runtime.files import read_manifest, write_manifest
+from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.runtime.version import __version__
 
+_RUNS, _DRAFT = Path("runs"), ".playout-draft-"
 _RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers")
 
 
@@ -71,7 +71,9 @@ class RunFolder:
     def start(self, domain: str, inputs: dict[str, str]) -> None:
         """Write the first manifest. `inputs` maps each thing the run learns from to its hash."""
         versions = {"playout": __version__, "python": platform.python_version()}
-        versions |= {p: importlib.metadata.version(p) for p in _RECORDED_PACKAGES if sys.modules.get(p)}
+        versions |= {
+            p: importlib.metadata.version(p) for p in _RECORDED_PACKAGES if importlib.util.find_spec(p)
+        }
         fields = {"domain": domain, "status": "running", "versions": versions, "inputs": inputs}
         write_manifest(self.manifest, "run", fields)
 
@@ -81,36 +83,47 @@ class RunFolder:
         write_manifest(self.manifest, "run", {k: v for k, v in fields.items() if v is not None})
 
 
-def unused_path(label: str) -> Path:
-    """`runs/LABEL-1`, or the next number that is free."""
-    return next(path for n in itertools.count(1) if not (path := Path("runs", f"{label}-{n}")).exists())
-
-
 @contextmanager
-def new_run(path: Path) -> Iterator[RunFolder]:
-    """Yield a hidden folder to fill. If the block succeeds it becomes `path`; if not, nothing is left."""
-    _refuse_if_taken(path)
-    in_place = path.exists()  # an empty folder may be a mount point or someone's current folder
-    home = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-    if not home.is_dir():
-        raise InputError(f"{home} is a file, so {path} cannot be made")
-    draft = RunFolder(home / f".playout-draft-{secrets.token_hex(4)}")
-    draft.path.mkdir()
-    try:
-        yield draft
+def draft_run(path: Path | None) -> Iterator[RunFolder]:
+    """A hidden folder in which to make the run for `path`. Unless it is published, nothing is left of it."""
+    if path is not None:
         _refuse_if_taken(path)
-        if in_place:
+    near = (path or _RUNS).absolute()
+    home = next(folder for folder in (near, *near.parents) if folder.exists())
+    draft = home / f"{_DRAFT}{secrets.token_hex(4)}"
+    make_folder(draft, path or _RUNS)
+    try:
+        yield RunFolder(draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: RunFolder, path: Path) -> RunFolder:
+    """Move a draft to `path`, which is a run from the moment that it has a manifest."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        draft.path.rename(path)  # fails if another run gets there first
+    else:  # an empty folder may be a mount point or someone's current folder, so it stays
+        with exclusive(path):
+            _refuse_if_taken(path)
             for entry in sorted(draft.path.iterdir(), key=lambda entry: entry == draft.manifest):
                 entry.rename(path / entry.name)
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.path.rename(path)  # fails if another run got there first
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
+    return RunFolder(path)
+
+
+def publish_numbered(draft: RunFolder, label: str) -> RunFolder:
+    """Move a draft to `runs/LABEL-1`, or to the next number that is free."""
+    number = 1
+    while True:
+        try:
+            (path := _RUNS / f"{label}-{number}").mkdir(parents=True)
+            return publish(draft, path)
+        except FileExistsError:
+            number += 1
 
 
 def _refuse_if_taken(path: Path) -> None:
     if RunFolder(path).manifest.exists():
         raise InputError(f"{path} already holds a run. Choose another --out, or: playout resume {path}")
-    if path.is_file() or (path.is_dir() and {*path.iterdir()} - {*path.glob(".playout-draft-*")}):
+    if path.is_file() or any(not entry.name.startswith((_DRAFT, LOCK)) for entry in path.glob("*")):
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")

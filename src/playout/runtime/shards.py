@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import polars as pl
 
 from playout.runtime.errors import InputError, PlayoutError
-from playout.runtime.files import LOCK, exclusive, read_manifest, write_manifest
+from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import write_table
 
@@ -58,7 +58,7 @@ def write_shards(
     job finds them. `job` holds, as JSON values, everything besides `seed` that decides the rows.
     """
     folder = out.with_name(f"{out.name}.shards")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder, out)
     with exclusive(folder):
         _claim(folder, {**job, "seed": seed})
         parts: list[Path] = []
@@ -125,7 +125,10 @@ def _pool(work: Work[Any, Any], workers: int) -> Iterator[ProcessPoolExecutor]:
         try:
             yield pool
         except BrokenProcessPool:
-            raise PlayoutError("a worker process died; if memory ran out, use fewer workers") from None
+            raise PlayoutError(
+                "a worker process died. If memory ran out, use fewer workers. A script that starts "
+                "workers must do so under `if __name__ == '__main__':`."
+            ) from None
         pool.shutdown()
 
 

@@ -15,7 +15,6 @@ class TaskConfig(LearnConfig):
     """MODULE:NAME or FILE.py:NAME of a playout.Setup, or of a function that returns one."""
     width: Count = 64
     """Units in each hidden layer of the network that is used if the setup has no policy."""
-    batch_size: Count = 128
 
     def _code(self) -> dict[str, str]:
         return {"task": self.task}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from playout.core.batch import count_rows, leaves, take
-from playout.core.checks import check_task
+from playout.core.checks import count_actions
 from playout.core.context import generator
 from playout.domains.custom.config import TaskConfig
 from playout.domains.custom.problems import read_like
@@ -58,11 +58,11 @@ def _import_setup(name: str) -> Setup:
 
 
 def _default_policy(setup: Setup, width: int) -> MLPPolicy:
-    check_task(setup.task, setup.train)
-    first = setup.task.reset(take(setup.train, torch.arange(1)), generator("cpu", 0))
-    assert first.legal is not None, "check_task has seen to it"
+    problem = take(setup.train, torch.arange(1))
+    actions = count_actions(setup.task, None, problem, "cpu")
+    first = setup.task.reset(problem, generator("cpu", 0))
     if all(leaf is None for leaf in leaves(first.obs)):
         raise InputError(
             "the default policy sees only `obs`, and the task gives none; give it some, or a policy"
         )
-    return MLPPolicy(flat_features(first.obs).shape[1], first.legal.shape[1], width)
+    return MLPPolicy(flat_features(first.obs).shape[1], actions, width)

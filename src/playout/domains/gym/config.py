@@ -24,6 +24,7 @@ class GymConfig(LearnConfig):
     width: Count = 64
     """Units in each of the network's two hidden layers."""
     learner: Literal["ppo", "rloo", "grpo"] = "ppo"
+    batch_size: Count = 16
     eval_every: Count = 5
 
     def _code(self) -> dict[str, str]:

@@ -20,9 +20,9 @@ from playout.runtime.objects import import_module
 from playout.runtime.tables import read_table
 
 _STEPS = 300
-_TEST_SEEDS = range(100)
-_DEV_SEEDS = range(1_000_000, 1_000_032)
-_TRAIN_SEEDS = range(2_000_000, 2_100_000)
+TEST_SEEDS = range(100)
+DEV_SEEDS = range(1_000_000, 1_000_032)
+TRAIN_SEEDS = range(2_000_000, 2_100_000)
 
 
 def prepare(config: GymConfig, data: Path) -> GymConfig:
@@ -52,7 +52,7 @@ def build(config: GymConfig, data: Path) -> Setup:
         taken = (episodes.flatten(episodes.actions) + first).split(episodes.lengths.tolist())
         return {"actions": [row.tolist() for row in taken]}
 
-    train, dev, test = (torch.arange(r.start, r.stop) for r in (_TRAIN_SEEDS, _DEV_SEEDS, _TEST_SEEDS))
+    train, dev, test = (torch.arange(r.start, r.stop) for r in (TRAIN_SEEDS, DEV_SEEDS, TEST_SEEDS))
     columns = own_numbering if first else None
     return Setup(task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds, columns=columns)
 

@@ -141,10 +141,10 @@ class LanguagePolicy(nn.Module):
         a, b, c = (self.vocabulary * n // 4 for n in (1, 2, 3))
         context = self._pad([[a, b, c, a, b], [c, b]])
         swap = torch.tensor([1, 0], device=self.model.device)
-        longer = take(context, swap).extended(swap[:, None] + a)
+        longer, other = (take(context, swap).extended(swap[:, None] + token) for token in (a, c - 1))
         plain = self._run_unpadded(longer, 2).logits
         tolerance = 1e-3 * float(plain.std())
-        if (self._run_unpadded(context, 1).logits[swap, 0] - plain[:, 0]).abs().max() > tolerance:
+        if (self._run_unpadded(other, 2).logits[:, 0] - plain[:, 0]).abs().max() > tolerance:
             raise InputError(f"{self.model.name_or_path} is not a causal model: it looks at later tokens")
         try:
             _, cache = self._run(context, 1, use_cache=True)

@@ -35,7 +35,7 @@ def read_prompts(path: Path) -> list[str]:
     if not prompts:
         raise InputError(f"{path} has no prompts; expected one on each line")
     if len(prompts) < len(lines):
-        log.warning("%s: skipped %d blank lines", path, len(lines) - len(prompts))
+        log.warning("%s: blank lines skipped: %d", path, len(lines) - len(prompts))
     return prompts
 
 

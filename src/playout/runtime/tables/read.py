@@ -150,9 +150,14 @@ def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[in
 
 def _read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), 2**28))  # the default refuses a long document
-    above, delimiter = _find_header(list(islice(file, _PREAMBLE)), kind, expect)
+    lines = list(islice(file, _PREAMBLE))
+    above, delimiter = _find_header(lines, kind, expect)
+    # A space after each delimiter in the header is a habit of typing, and no part of the cells below.
+    spaced = all(
+        name.startswith(" ") for name in "".join(lines[above : above + 1]).split(delimiter)[1:] or [""]
+    )
     file.seek(0)
-    reader = csv.reader(islice(file, above, None), delimiter=delimiter, strict=True)
+    reader = csv.reader(islice(file, above, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
     def rows() -> Iterator[Row]:
         keys: list[str] = []

@@ -55,11 +55,7 @@ class Table:
         raise InputError(f"{self.path}: expected a column named {wanted}, found {brief(self.frame.columns)}")
 
     def texts(self, name: str, *, optional: bool = False) -> pl.Series:
-        cells = self._cells(name, optional)
-        if cells.dtype.is_nested() or cells.name in self.nested:
-            row = self.nested.get(cells.name, 0)
-            raise self.error(row, f"{name} should be text, found {brief(cells.to_list()[row])}")
-        return cells.cast(pl.String)
+        return self._plain(name, optional, "text")
 
     def numbers(self, name: str, *, optional: bool = False) -> pl.Series:
         """Finite floats. `true`, `yes`, `false` and `no` count as 1 and 0."""
@@ -68,8 +64,15 @@ class Table:
         return values
 
     def integers(self, name: str, *, optional: bool = False) -> pl.Series:
-        """Exact 64-bit integers. `3.0` counts as 3."""
-        values = self._numerals(name, optional).str.replace(r"\.0*$", "").cast(pl.Int64, strict=False)
+        """Exact 64-bit integers. `3.0` and `3E+00` count as 3."""
+        text = self._numerals(name, optional)
+        exact = text.str.replace(r"\.0*$", "").cast(pl.Int64, strict=False)
+        # From twelve digits up, an exponent is the sign that a spreadsheet has rounded the number.
+        rough = pl.lit(text.cast(pl.Float64, strict=False))
+        small = (
+            pl.when((rough == rough.round()) & (rough.abs() < 1e11)).then(rough).cast(pl.Int64, strict=False)
+        )
+        values = exact.fill_null(pl.select(small).to_series())
         self._refuse(name, values.is_null(), "a whole number")
         return values
 
@@ -97,9 +100,16 @@ class Table:
             raise self.error(cells.is_null().arg_true()[0], f"{name} is missing")
         return cells
 
+    def _plain(self, name: str, optional: bool, expected: str) -> pl.Series:
+        cells = self._cells(name, optional)
+        if cells.dtype.is_nested() or cells.name in self.nested:
+            row = self.nested.get(cells.name, 0)
+            raise self.error(row, f"{name} should be {expected}, found {brief(cells.to_list()[row])}")
+        return cells.cast(pl.String)
+
     def _numerals(self, name: str, optional: bool) -> pl.Series:
         """The column as text that a cast understands."""
-        text = self.texts(name, optional=optional).str.strip_chars().str.to_lowercase().replace(_FLAGS)
+        text = self._plain(name, optional, "a number").str.strip_chars().str.to_lowercase().replace(_FLAGS)
         text = text.str.replace("−", "-", literal=True)
         if self.delimiter != ";":
             return text
