@@ -1,0 +1,124 @@
+"""Tiny random models of several architectures, against one plain forward pass for each text."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from playout import InputError, Sample, check_policy, rollout
+from playout.core.context import generator, seeded_globals
+from playout.domains.text import policy as policy_module
+from playout.domains.text.policy import LanguagePolicy
+from playout.domains.text.prompts import Query
+from playout.domains.text.task import TextTask
+from playout.learn.adam import AdamSettings
+from playout.learn.base import Practice
+from playout.learn.group import GroupReinforce, GroupSettings
+from playout.learn.on_policy import KLPenalty
+from playout.learn.ppo import PPO, PPOSettings
+
+QUERIES = [Query("", tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
+GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+FAMILIES = {
+    "gpt2": {},
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 4},
+    "gemma2": GROUPED | {"sliding_window": 4, "final_logit_softcapping": 2.0},
+    "gpt_neox": {"intermediate_size": 32},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.3},
+    "bloom": {},
+    "mamba": {},
+    "openai-gpt": {},
+}
+
+
+def tiny(family):
+    sizes = {"vocab_size": 12, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+    with seeded_globals(0):
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **sizes, **tokens, **FAMILIES.get(family, {}))
+        )
+
+
+def assert_plain(model, episodes):
+    for row, length in enumerate(episodes.lengths):
+        query, response = QUERIES[episodes.problem[row]].tokens, episodes.actions[row, :length]
+        logits = model(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
+        plain = (logits / episodes.temperature).log_softmax(-1).gather(1, response[:, None])[:, 0]
+        assert torch.allclose(episodes.logprobs[row, :length], plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_forked_and_ragged_decoding_equals_a_plain_pass(family, rng):
+    policy, task = LanguagePolicy(tiny(family)), TextTask(8, stop_tokens=[0, 1])
+    assert policy.cached == (family not in ("mamba", "openai-gpt"))  # these keep no keys and values
+    episodes = rollout(task, policy, QUERIES, samples=4, choose=Sample(1.7), rng=rng)
+    assert episodes.lengths.unique().numel() > 2
+    assert not episodes.truncated.any()
+    assert_plain(policy.model, episodes)
+    check_policy(policy, task, QUERIES)
+
+
+def test_a_model_that_ignores_positions_is_noticed_and_run_without_padding(rng, caplog):
+    model = tiny("gpt2")
+    model.register_forward_pre_hook(
+        lambda _, args, named: (args, named | {"position_ids": None}), with_kwargs=True
+    )
+    episodes = rollout(TextTask(4), LanguagePolicy(model), QUERIES, rng=rng)
+    assert "will be slow" in caplog.text
+    assert_plain(model, episodes)
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(InputError, match="not a causal model"):
+        LanguagePolicy(tiny("bert"))
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_packed_weights_follow_the_real_ones_and_leave_the_model_as_it_was(rng, trainable):
+    policy = LanguagePolicy(tiny("gpt2").requires_grad_(trainable))
+    rollout(TextTask(2), policy, QUERIES, rng=rng)
+    assert not any("forward" in vars(layer) for layer in policy.modules())
+    twin = copy.deepcopy(policy)
+    with torch.no_grad():
+        for parameter in policy.parameters():
+            (parameter.data if trainable else parameter).mul_(1.3)
+    for each in (policy, twin):
+        assert_plain(each.model, rollout(TextTask(4), each, QUERIES, rng=rng))
+
+
+def test_scoring_in_chunks_gives_the_same_gradient(monkeypatch, rng):
+    policy = LanguagePolicy(tiny("llama"), value_head=True)
+    episodes = rollout(TextTask(5, [1]), policy, QUERIES, samples=3, rng=rng)
+
+    def gradients():
+        return torch.autograd.grad(sum(policy.score(episodes)).sum(), [*policy.parameters()])
+
+    whole = gradients()
+    monkeypatch.setattr(policy_module, "_LOGITS_AT_ONCE", 2 * 5 * 12)
+    torch.testing.assert_close(gradients(), whole, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ppo", "rloo", "grpo"])
+def test_the_engines_learners_tune_a_language_model(name):
+    policy = LanguagePolicy(tiny("gpt2"), value_head=name == "ppo")
+    kl = KLPenalty(reference=copy.deepcopy(policy).score, coefficient=0.05, target=1)
+
+    def sevens(episodes):
+        return (episodes.actions == 7).sum(1) / 4
+
+    work = Practice(
+        task=TextTask(4), policy=policy, problems=QUERIES, batch_size=12, temperature=0.8, reward=sevens
+    )
+    adam = AdamSettings(learning_rate=0.01, epsilon=1e-5, tensorflow_epsilon=True)
+    if name == "ppo":
+        learner = PPO(work, adam, PPOSettings(samples=4, epochs=1, value_weight=0.1, whiten_rewards=True), kl)
+    else:
+        learner = GroupReinforce(work, adam, GroupSettings(method=name), kl)
+    first, *_, last = [learner.update(generator("cpu", update)) for update in range(40)]
+    assert (first["kl"], first["approx_kl"]) == pytest.approx((0, 0), abs=1e-5)
+    assert first["return"] < 0.3 < 0.7 < last["return"]
+    assert last["kl"] > 1
+    assert last["kl_coef"] > 0.05
