@@ -3,6 +3,7 @@
 The prompts are the passages in $PLAYOUT_DATA/text/book_passages_test.jsonl, or the file given as argument.
 """
 
+import copy
 import os
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 from _timing import median_seconds, print_table
 
-from playout import Sample, rollout
+from playout import Episodes, Sample, rollout
 from playout.domains.text.models import load_model
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.prompts import Query, encode, read_prompts
@@ -56,19 +57,30 @@ def speed(name: str, prompts: list[str], samples: int, threads: int) -> list[obj
 
 
 @torch.no_grad()
-def errors(name: str, prompts: list[str], temperatures: list[float]) -> Iterator[str]:
-    """The largest difference from an unpadded, uncached pass, over 32 queries of 1 to 32 tokens."""
+def errors(name: str, prompts: list[str], temperatures: list[float]) -> Iterator[list[str]]:
+    """The largest difference from an unpadded, uncached pass, over 32 queries of 1 to 32 tokens.
+
+    A second row gives that pass's own rounding error, against the same model in double precision.
+    """
     policy, queries = load(name, prompts, BATCH)
     queries = [Query("", query.tokens[: row + 1]) for row, query in enumerate(queries[:BATCH])]
+    models = policy.model, copy.deepcopy(policy.model).double()
+    sampled, rounding = [f"{name}: sampled against plain"], [f"{name}: plain against float64"]
     for temperature in temperatures:
         rng = torch.Generator().manual_seed(0)
         episodes = rollout(TextTask(RESPONSE), policy, queries, choose=Sample(temperature), rng=rng)
-        worst = 0.0
-        for query, response, logprobs in zip(queries, episodes.actions, episodes.logprobs, strict=True):
-            logits = policy.model(torch.tensor([query.tokens + response.tolist()])).logits[0]
-            plain = (logits[-RESPONSE - 1 : -1].double() / temperature).log_softmax(-1)
-            worst = max(worst, float((plain.gather(1, response[:, None])[:, 0] - logprobs).abs().max()))
-        yield f"{worst:.1e}"
+        plain, exact = (plain_logprobs(model, episodes) for model in models)
+        sampled.append(f"{(episodes.logprobs - plain).abs().max():.1e}")
+        rounding.append(f"{(plain - exact).abs().max():.1e}")
+    yield from (sampled, rounding)
+
+
+def plain_logprobs(model: torch.nn.Module, episodes: Episodes) -> torch.Tensor:
+    rows = []
+    for query, response in zip(episodes.problems, episodes.actions, strict=True):
+        logits = model(torch.tensor([query.tokens + response.tolist()])).logits[0, -RESPONSE - 1 : -1]
+        rows.append((logits.double() / episodes.temperature).log_softmax(-1)[range(RESPONSE), response])
+    return torch.stack(rows)
 
 
 def main() -> None:
@@ -88,7 +100,7 @@ def main() -> None:
     print_table(
         "Largest error in a sampled token's log-probability, by temperature",
         ["Model", *map(str, temperatures)],
-        ([name, *errors(name, prompts, temperatures)] for name in (GPT2, LLAMA)),
+        (row for name in (GPT2, LLAMA) for row in errors(name, prompts, temperatures)),
     )
 
 
