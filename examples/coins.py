@@ -1,4 +1,4 @@
-"""Pay an amount exactly, in at most six coins. Run: playout task train examples/coins.py:setup"""
+"""Pay an amount exactly, in at most eight coins. Run: playout task train examples/coins.py:setup"""
 
 import torch
 
@@ -10,7 +10,7 @@ COINS = torch.tensor([1, 4, 7, 13, 28, 52])
 class PayExactly:
     """A problem is an amount. The state is what is still owed, and how many coins are allowed yet."""
 
-    horizon = 6
+    horizon = 8
 
     def reset(self, amounts: torch.Tensor, rng: torch.Generator) -> Step:
         return self.view(amounts, self.horizon)

@@ -208,3 +208,13 @@ def test_a_policy_trained_on_a_gpu_plays_on_the_cpu(learner):
     run = playout.train(config("twos", learner=learner, device="cuda", steps=60), "run")
     assert next(run.policy.parameters()).is_cuda
     assert playout.load("run", trust_code=True, device="cpu").evaluate().mean_return == 1
+
+
+def test_a_run_that_diverged_goes_on_with_an_edited_config():
+    playout.train(config(), "whole")
+    with pytest.raises(NonFiniteError, match="checkpoint of update 0 is kept"):
+        playout.train(config(learning_rate=1e30), "run")
+    settings = Path("run/config.toml")
+    settings.write_text(settings.read_text().replace("learning_rate = 1e+30", ""))
+    playout.resume("run", trust_code=True)
+    assert_same("run", "whole")

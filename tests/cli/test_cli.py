@@ -27,7 +27,7 @@ def test_flags_override_the_config_file_and_a_runs_config_reruns_it(cli):
     Path("my.toml").write_text('env_id = "FrozenLake-v1"\nsteps = 9\nbatch-size = 4\n', encoding="utf-8-sig")
     first = json.loads(cli("gym", "train", "--config", "my.toml", "--steps", 2, "--out", "a", "--json").out)
     stored = tomllib.loads(Path("a/config.toml").read_text())
-    assert (first["steps"], stored["batch_size"], stored["learning_rate"]) == (2, 4, 1e-3)
+    assert (first["steps"], stored["batch_size"], stored["learning_rate"]) == (2, 4, 2e-3)
     cli("gym", "train", "--config=a/config.toml", "--out", "b")
     for name in ("config.toml", "policy/weights.safetensors"):
         assert Path("a", name).read_bytes() == Path("b", name).read_bytes()

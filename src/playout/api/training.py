@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -84,6 +85,7 @@ def resume(
                 raise InputError(
                     f"steps should be at least the run's {manifest['step']} so far, found {steps}"
                 )
+        config = config._resolved(steps=manifest.get("step") or 1)  # the user may have edited it
         place = pick_device(device or config.device)
         setup = build(manifest["domain"], config, folder, place)
         if changed := [
@@ -144,9 +146,8 @@ def _carry_out(
         write_report(folder, result, examples(run))
     except KeyboardInterrupt:
         folder.update(status="interrupted")
-        log.warning(
-            "stopped; go on with: playout resume %s%s", folder.path, " --trust-code" * bool(config._code())
-        )
+        command = ["playout", "resume", str(folder.path), *["--trust-code"] * bool(config._code())]
+        log.warning("stopped; go on with: %s", shlex.join(command))
         raise
     except Exception as error:
         with suppress(OSError):  # as when a full disk is what went wrong

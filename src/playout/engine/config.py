@@ -38,17 +38,25 @@ class RunConfig:
         return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 
-_ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None, "entropy": 0.01}
-_GROUP = {**_ON_POLICY, "learning_rate": 1e-2, "samples_per_problem": 4, "epochs": 1, "minibatches": 1}
+_ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None}
+_GROUP = {
+    **_ON_POLICY,
+    "entropy": 0.01,
+    "learning_rate": 1e-2,
+    "samples_per_problem": 4,
+    "epochs": 1,
+    "minibatches": 1,
+}
 _LEARNERS: dict[str, dict[str, Any]] = {
     "ppo": {
         **_ON_POLICY,
-        "learning_rate": 1e-3,
+        "learning_rate": 2e-3,
         "samples_per_problem": 1,
-        "epochs": 8,
+        "epochs": 6,
         "minibatches": 4,
+        "entropy": 0.03,
         "gamma": 0.99,
-        "lam": 0.95,
+        "lam": 0.98,
     },
     "rloo": _GROUP,
     "grpo": _GROUP,

@@ -26,7 +26,8 @@ class MLPPolicy(nn.Module):
         super().__init__()
         self.moments = None if categorical else RunningMoments(inputs)
         self.actor = _Network(inputs, width, actions, categorical, output_gain=0.01)  # starts near uniform
-        self.critic = _Network(inputs, width, 1, categorical, output_gain=1.0)
+        # Starts at zero: until a reward is seen, its noise would be all that the actor learned from.
+        self.critic = _Network(inputs, width, 1, categorical, output_gain=0.0)
 
     def begin(self, problems: Batch) -> None:
         return None

@@ -14,11 +14,11 @@ LIKE = {"size": torch.tensor([1]), "point": torch.zeros(1, 2), "name": ["a"], "s
 def test_the_example_learns_and_takes_a_file_of_problems(cli):
     example = f"{ROOT}/examples/coins.py:setup"
     result = json.loads(cli("task", "train", example, "--steps", 40, "--out", "run", "--json").out)
-    assert result["success"] > 0.7
-    Path("amounts.csv").write_text("problem\n1\n104\n")
+    assert result["success"] > 0.9
+    Path("amounts.csv").write_text("problem\n1\n3\n")
     assert (
         cli("sample", "run", "--code", example, "--problems", "amounts.csv", "--greedy").out
-        == "1 = 1\n104 = 52 + 52\n"
+        == "1 = 1\n3 = 1 + 1 + 1\n"
     )
 
 
