@@ -67,10 +67,10 @@ def test_the_policy_kept_is_the_best_on_dev_not_the_last(monkeypatch):
     playout.train(config(steps=6), "short")
     monkeypatch.setenv("FAULT", "100 10")  # the 10th call judges update 6
     playout.train(config(), "run")
-    assert manifest("run")["selected"]["step"] == manifest("short")["selected"]["step"] == 6
-    torch.testing.assert_close(
-        *(playout.load(r, trust_code=True).policy.state_dict() for r in ("run", "short"))
-    )
+    assert (manifest("run")["selected"]["step"], manifest("run")["step"]) == (6, 12)
+    at_six = load_checkpoint(Path("short/checkpoints"))["learner"]["policy"]
+    kept = playout.load("run", trust_code=True, device="cpu").policy.state_dict()
+    torch.testing.assert_close(dict(kept), at_six, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
