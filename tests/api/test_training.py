@@ -19,6 +19,7 @@ from playout.domains.maze import MazeConfig
 from playout.engine.storage import load_checkpoint
 from playout.runtime.errors import NonFiniteError
 from playout.runtime.files import exclusive
+from playout.runtime.folder import RunFolder
 from tests.toys import PLAYOUT, named
 
 SMALL = {"steps": 12, "batch_size": 8, "eval_every": 3, "checkpoint_every": 4}
@@ -218,3 +219,14 @@ def test_a_run_that_diverged_goes_on_with_an_edited_config():
     settings.write_text(settings.read_text().replace("learning_rate = 1e+30", ""))
     playout.resume("run", trust_code=True)
     assert_same("run", "whole")
+
+
+def test_a_setting_deleted_from_a_runs_config_returns_to_the_domains_default():
+    playout.train(MazeConfig(steps=1, batch_size=4), "run")
+    settings, mazes = Path("run/config.toml"), Path("run/data/test.jsonl")
+    settings.write_text(settings.read_text().replace("steps = 1\n", "").replace("learning_rate = 0.1\n", ""))
+    mazes.write_text(mazes.read_text().partition("\n")[0])
+    RunFolder(Path("run")).update(status="interrupted")
+    playout.resume("run")
+    assert (manifest("run")["step"], metrics("run")[-1]["train/learning_rate"]) == (150, 0.1)
+    assert manifest("run")["result"]["episodes"] == 1, "the stored mazes were generated again"

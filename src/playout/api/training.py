@@ -85,7 +85,7 @@ def resume(
                 raise InputError(
                     f"steps should be at least the run's {manifest['step']} so far, found {steps}"
                 )
-        config = config._resolved(steps=manifest.get("step") or 1)  # the user may have edited it
+        config = find_domain(manifest["domain"]).prepare(config, folder.data)  # it may have been edited
         place = pick_device(device or config.device)
         setup = build(manifest["domain"], config, folder, place)
         if changed := [

@@ -17,7 +17,7 @@ _NEEDS = {"gym": "gymnasium"}
 
 class Domain(Protocol):
     def prepare(self, config: Any, data: Path) -> "LearnConfig":
-        """Once, as a run is made: fill in the defaults, and put what the run should keep into `data`."""
+        """On starting or resuming: fill in defaults, and write `data` if the run needs it and has none."""
 
     def build(self, config: Any, data: Path) -> "Setup":
         """Whenever a run is opened: its task, its problems and its untrained policy."""

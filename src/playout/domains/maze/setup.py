@@ -20,8 +20,10 @@ _TOKENS = 4
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
-    for split, count in _SPLITS.items():
-        write_mazes(data / f"{split}.jsonl", generate(count, split, derive_seed(config.seed, "mazes", split)))
+    if not data.exists():
+        for split, count in _SPLITS.items():
+            mazes = generate(count, split, derive_seed(config.seed, "mazes", split))
+            write_mazes(data / f"{split}.jsonl", mazes)
     return config._resolved(
         steps=150, learning_rate=0.1, samples_per_problem=0 if config.learner == "mml" else 16
     )
