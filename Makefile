@@ -28,9 +28,9 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[gym,text,dev]'
+	$(INSTALL) '.[gym,maze,mouselab,text,dev]'
 	touch $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[gym,text,bench]'
+	$(INSTALL) '.[gym,maze,mouselab,text,bench]'
 	touch $@

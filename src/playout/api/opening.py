@@ -1,23 +1,25 @@
-"""From a run folder back to its settings and its setup, running no code that the user has not agreed to."""
+"""From a run folder back to its settings and its job, running no code that the user has not agreed to."""
 
 from collections.abc import Sequence
 from dataclasses import MISSING, fields, replace
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from playout.core.context import limited_threads, seeded_globals, without_dropout
 from playout.domains.registry import config_type, find_domain
-from playout.engine.config import LearnConfig
-from playout.engine.setup import Setup
+from playout.engine.config import LearnConfig, RunConfig
+from playout.engine.job import Job, RolloutJob
+from playout.engine.storage import load_state, load_weights
 from playout.runtime.config import read_config
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
 from playout.runtime.seeds import derive_seed
 
 
-def stored_config(folder: RunFolder) -> LearnConfig:
+def stored_config(folder: RunFolder) -> RunConfig:
     kind = config_type(folder.read()["domain"])
     values = read_config(folder.config, kind)
     for field in fields(kind):
@@ -27,25 +29,50 @@ def stored_config(folder: RunFolder) -> LearnConfig:
 
 
 def with_consent(
-    config: LearnConfig, folder: RunFolder, code: str | Sequence[str], trust_code: bool
-) -> LearnConfig:
+    config: RunConfig, folder: RunFolder, code: str | Sequence[str], trust_code: bool
+) -> RunConfig:
     """`config`, if the user trusts the code it names; or with the code that they name in its place."""
     named, given = config._code(), [code] if isinstance(code, str) else list(code)
     if given and len(given) != len(named):
         raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
     if named and not given and not trust_code:
-        names = " ".join(named.values())
+        flags = " ".join(f"--code {name}" for name in named.values())
         raise InputError(
-            f"{folder.path} needs the Python code {names}, and opening a run runs no code by itself. "
-            f"If you trust it, add --code {names} or --trust-code (in Python, code= or trust_code=True)."
+            f"{folder.path} needs the Python code {' '.join(named.values())}, and opening a run runs no code "
+            f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."
         )
     return replace(config, **dict(zip(named, given, strict=False)))  # type: ignore[arg-type]
 
 
-def build(domain: str, config: LearnConfig, folder: RunFolder, device: torch.device) -> Setup:
-    """The run's task, problems and untrained policy: the same each time."""
+def build(domain: str, config: RunConfig, folder: RunFolder, device: torch.device) -> Job[Any]:
+    """The run's job, untrained: the same each time."""
     module = find_domain(domain)
     with limited_threads(config.threads), seeded_globals(derive_seed(config.seed, "setup")):
-        setup = module.build(config, folder.data)
-    without_dropout(cast(nn.Module, setup.policy).to(device))
-    return setup
+        built = module.build(config, folder.data)
+    job = built if isinstance(built, Job) else RolloutJob(cast(LearnConfig, config), built)
+    for network in (*(phase.module for phase in job.phases.values()), job.module):
+        without_dropout(network.to(device))
+    job.device = device
+    settle(job, folder)
+    return job
+
+
+def settle(job: Job[Any], folder: RunFolder) -> None:
+    job.folder, job.reopen = folder, partial(open_trained, folder, job.config, job.device)
+
+
+def open_trained(folder: RunFolder, config: RunConfig, device: torch.device) -> Job[Any]:
+    """The run's job, with the weights that it selected."""
+    if not folder.policy.exists():
+        raise InputError(f"{folder.path} has no policy yet; run: playout resume {folder.path}")
+    job = build(folder.read()["domain"], config, folder, device)
+    for name, phase in job.phases.items():
+        load_selected(phase.module, folder.phase(name))
+    load_selected(job.module, folder)
+    return job
+
+
+def load_selected(module: nn.Module, folder: RunFolder) -> None:
+    if not folder.policy.exists():
+        raise InputError(f"{folder.path} is damaged: it has no {folder.policy.relative_to(folder.path)}")
+    load_weights(module, load_state(folder.policy, "policy"), folder.policy)

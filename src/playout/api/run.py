@@ -2,25 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, TypedDict, Unpack
 
 import polars as pl
-from torch import nn
 
-from playout.api.opening import build, stored_config, with_consent
-from playout.core.choose import Choose, Greedy, Sample
-from playout.core.context import pick_device
+from playout.api.opening import open_trained, stored_config, with_consent
+from playout.core.context import limited_threads, pick_device
 from playout.core.types import Policy, Task
-from playout.engine.config import LearnConfig, RunPlayConfig
+from playout.engine.config import EvalConfig, RunPlayConfig, SampleConfig
 from playout.engine.evaluation import Evaluation
-from playout.engine.play import Player, Stage
-from playout.engine.storage import load_state, load_weights
+from playout.engine.job import Job, RolloutJob
+from playout.engine.play import Player
+from playout.engine.setup import Setup
 from playout.runtime.config import check_values
 from playout.runtime.errors import InputError
-from playout.runtime.files import file_hash
 from playout.runtime.folder import RunFolder
 
 
@@ -28,11 +24,20 @@ class _PlayOptions(TypedDict, total=False):
     problems: str | os.PathLike[str] | None
     nsamples: int | None
     samples_per_problem: int
+    best_of: int
     temperature: float | None
     greedy: bool
     batch_size: int
     seed: int
     workers: int
+
+
+class _SampleOptions(_PlayOptions, total=False):
+    features: bool
+
+
+class _EvalOptions(_PlayOptions, total=False):
+    judge: str | None
 
 
 class Run:
@@ -41,16 +46,12 @@ class Run:
     The options of `sample` and `evaluate` are the flags of `playout sample` and `playout eval`.
     """
 
-    def __init__(self, folder: RunFolder, config: LearnConfig, device: str) -> None:
-        self._folder, self._config, self._device = folder, config, pick_device(device)
-        if not folder.policy.exists():
-            raise InputError(f"{folder.path} has no policy yet; run: playout resume {folder.path}")
-        self._setup = build(folder.read()["domain"], config, folder, self._device)
-        load_weights(cast(nn.Module, self.policy), load_state(folder.policy, "policy"), folder.policy)
+    def __init__(self, job: Job[Any]) -> None:
+        self._job = job
 
     @property
     def path(self) -> Path:
-        return self._folder.path
+        return self._job.folder.path
 
     @property
     def task(self) -> Task:
@@ -60,32 +61,32 @@ class Run:
     def policy(self) -> Policy:
         return self._setup._policy
 
-    def sample(self, **options: Unpack[_PlayOptions]) -> pl.DataFrame:
+    def sample(self, **options: Unpack[_SampleOptions]) -> pl.DataFrame:
         """A row for each episode. By default they are sampled at temperature 1."""
-        return self._player(RunPlayConfig(**check_values(RunPlayConfig, options)), Sample()).table()
+        return self._player(SampleConfig(**check_values(SampleConfig, options))).table()
 
-    def evaluate(self, **options: Unpack[_PlayOptions]) -> Evaluation:
-        """The mean return and its interval. By default the policy acts greedily."""
-        return self._player(RunPlayConfig(**check_values(RunPlayConfig, options)), Greedy()).evaluate()
+    def evaluate(self, **options: Unpack[_EvalOptions]) -> Evaluation:
+        """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
+        return self._evaluate(EvalConfig(**check_values(EvalConfig, options)))
 
-    def _player(self, config: RunPlayConfig, default: Choose, show_progress: bool = False) -> Player:
-        return Player(self._stage(config.problems), config, default, show_progress=show_progress)
+    @property
+    def _setup(self) -> Setup:
+        if not isinstance(self._job, RolloutJob):
+            raise InputError(f"{self.path} holds a model that plays no task")
+        return self._job.setup
 
-    def _stage(self, problems: Path | None) -> Stage:
-        setup = self._setup
-        if problems is not None:
-            assert setup.read is not None, "every domain fills in a reader"
-            setup = replace(setup, test=setup.read(problems))
+    def _player(self, config: SampleConfig, show_progress: bool = False) -> Player:
+        self._refuse_foreign(config)
+        return self._job.player(config, show_progress)
 
-        def identity() -> dict[str, Any]:
-            return {"policy": file_hash(self._folder.policy), "problems": problems and file_hash(problems)}
+    def _evaluate(self, config: EvalConfig, show_progress: bool = False) -> Evaluation:
+        self._refuse_foreign(config)
+        with limited_threads(self._job.config.threads):
+            return self._job.evaluate(config, show_progress)
 
-        rebuild = partial(_reopen, self._folder, self._config, str(self._device), problems)
-        return Stage(setup, self._device, self._config.threads, rebuild=rebuild, identity=identity)
-
-
-def _reopen(folder: RunFolder, config: LearnConfig, device: str, problems: Path | None) -> Stage:
-    return Run(folder, config, device)._stage(problems)
+    def _refuse_foreign(self, config: RunPlayConfig) -> None:
+        if foreign := sorted(config._extras().keys() - self._job.extras):
+            raise InputError(f"{foreign[0]} means nothing to a {self._job.folder.read()['domain']} run")
 
 
 def load(
@@ -101,4 +102,5 @@ def load(
     moved) or pass `trust_code=True`.
     """
     folder = RunFolder(Path(path))
-    return Run(folder, with_consent(stored_config(folder), folder, code, trust_code), device)
+    config = with_consent(stored_config(folder), folder, code, trust_code)
+    return Run(open_trained(folder, config, pick_device(device)))

@@ -59,7 +59,7 @@ def _dispatch(arguments: list[str]) -> None:
         print("Train, sample and evaluate policies that are judged by something with no gradient.\n")
         print("usage: playout COMMAND [--help]\n")
         for name in group or COMMANDS:
-            print(f"  {name:<13}{COMMANDS[name].summary}")
+            print(f"  {name:<19}{COMMANDS[name].summary}")
     else:
         typed = " ".join(arguments[: 1 + bool(group)])
         close = difflib.get_close_matches(typed, group or COMMANDS, n=1)

@@ -18,10 +18,10 @@ _GAP = 4
 
 def print_run(run: "Run", as_json: bool) -> None:
     """What a finished run achieved."""
-    from playout.api.training import examples
     from playout.engine.evaluation import Evaluation
 
-    manifest = run._folder.read()
+    job = run._job
+    manifest = job.folder.read()
     steps, selected = manifest["step"], manifest["selected"]["step"]
     if as_json:
         print(
@@ -31,12 +31,12 @@ def print_run(run: "Run", as_json: bool) -> None:
         )
         return
     lines = [
-        side_by_side(examples(run), shutil.get_terminal_size().columns),
+        side_by_side(job.examples(), shutil.get_terminal_size().columns),
         "",
-        f"Held out: {Evaluation._from_dict(manifest['result'])}",
-        f"Kept the policy of update {selected} of {steps}. Report: {run._folder.report}",
+        f"Held out: {job.describe(Evaluation._from_dict(manifest['result']))}",
+        f"Kept the weights of update {selected} of {steps}. Report: {job.folder.report}",
     ]
-    print(printable("\n".join(lines)))
+    print(printable("\n".join(lines).lstrip("\n")))
 
 
 def print_samples(

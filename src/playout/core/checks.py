@@ -1,6 +1,7 @@
 """Checks that a task or a policy keeps its side of the contract. Each plays real episodes."""
 
 import copy
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
 from playout.core.watch import WatchedPolicy, WatchedTask
 from playout.runtime.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _PROBLEMS = 5
 _TEMPERATURE = 0.7  # not 1, to catch a `score` that ignores it
 _TOLERANCE = 1e-3
@@ -22,6 +25,18 @@ _TOLERANCE = 1e-3
 
 class UnrepeatableError(InputError):
     """A task has randomness that its seed does not decide. It can be learned, but no result will repeat."""
+
+
+def check_setup(task: Task, policy: Policy, problems: Batch, device: torch.device) -> None:
+    """The checks that come before training. A task that does not repeat is only warned of."""
+    try:
+        check_task(task, problems, policy=policy, device=device)
+    except UnrepeatableError:
+        log.warning(
+            "the same seed gave different episodes, so this run will not repeat or resume exactly. A task "
+            "should draw from its `rng` argument, and a Gymnasium environment from `self.np_random`."
+        )
+    check_policy(policy, task, problems, device=device)
 
 
 def check_task(

@@ -45,10 +45,12 @@ def limited_threads(count: int) -> Iterator[None]:
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seed the global generators, for code such as a layer's constructor, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
+        for stream in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            stream.manual_seed(seed)
         try:
             yield
         finally:

@@ -1,44 +1,66 @@
-"""The domains that train. Each has a line in `CONFIGS`, and a module `setup` that is a `Domain`."""
+"""The kinds of run. Each has a line in `KINDS`, and a module that is a `Domain`."""
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from playout.runtime.errors import InputError, require_extra
 
 if TYPE_CHECKING:
-    from playout.engine.config import LearnConfig
+    from playout.engine.config import RunConfig
+    from playout.engine.job import Job
     from playout.engine.setup import Setup
 
-CONFIGS = {"gym": "GymConfig", "maze": "MazeConfig", "custom": "TaskConfig"}
-_NEEDS = {"gym": "gymnasium"}
-"""The module that a domain needs from the extra of its name."""
+
+class Kind(NamedTuple):
+    package: str
+    """The folder under `domains/`, which is also the name of its extra."""
+    config: str
+    module: str = "setup"
+    needs: tuple[str, ...] = ()
+    """The modules that it takes from its extra."""
+
+
+KINDS = {
+    "custom": Kind("custom", "TaskConfig"),
+    "gym": Kind("gym", "GymConfig", needs=("gymnasium",)),
+    "maze": Kind("maze", "MazeConfig"),
+}
+"""By the name that a run stores as its domain."""
 
 
 class Domain(Protocol):
-    def prepare(self, config: Any, data: Path) -> "LearnConfig":
+    def prepare(self, config: Any, data: Path) -> "RunConfig":
         """On starting or resuming: fill in defaults, and write `data` if the run needs it and has none."""
 
-    def build(self, config: Any, data: Path) -> "Setup":
-        """Whenever a run is opened: its task, its problems and its untrained policy."""
+    def build(self, config: Any, data: Path) -> "Setup | Job[Any]":
+        """Whenever a run is opened: its task, its problems and its untrained policy.
+
+        A new run moves after this returns, so what is read later is found in `job.folder.data`.
+        """
 
 
 def find_domain(name: str) -> Domain:
-    if name in _NEEDS:
-        require_extra(_NEEDS[name], name)
-    return importlib.import_module(f"playout.domains.{name}.setup")
+    kind = _kind(name)
+    for module in kind.needs:
+        require_extra(module, kind.package)
+    return importlib.import_module(f"playout.domains.{kind.package}.{kind.module}")
 
 
-def config_type(name: str) -> type["LearnConfig"]:
-    if name not in CONFIGS:
-        raise InputError(
-            f"this Playout has no domain {name!r}; a newer one may. It has {', '.join(CONFIGS)}."
-        )
-    return getattr(importlib.import_module(f"playout.domains.{name}"), CONFIGS[name])
+def config_type(name: str) -> type["RunConfig"]:
+    kind = _kind(name)
+    return getattr(importlib.import_module(f"playout.domains.{kind.package}"), kind.config)
 
 
 def domain_of(config: object) -> str:
-    for name in CONFIGS:
+    for name in KINDS:
         if type(config) is config_type(name):
             return name
-    raise InputError(f"expected one of {', '.join(CONFIGS.values())}; found {type(config).__name__}")
+    expected = ", ".join(kind.config for kind in KINDS.values())
+    raise InputError(f"expected one of {expected}; found {type(config).__name__}")
+
+
+def _kind(name: str) -> Kind:
+    if name not in KINDS:
+        raise InputError(f"this Playout has no domain {name!r}; a newer one may. It has {', '.join(KINDS)}.")
+    return KINDS[name]

@@ -5,10 +5,15 @@ This module stays free of torch, so that `--help` answers at once.
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
 from playout.runtime.errors import InputError
+from playout.runtime.objects import names_object
+
+if TYPE_CHECKING:
+    from playout.engine.setup import Setup
+    from playout.learn.base import Learner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +67,17 @@ _LEARNERS: dict[str, dict[str, Any]] = {
     "grpo": _GROUP,
     "mml": {"learning_rate": 1e-2, "samples_per_problem": 8, "entropy": 0.0},
 }
-"""The settings that each learner takes, with their defaults."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnConfig(RunConfig):
-    """What the gradient learners need to know. A setting left as None takes the learner's default."""
+    """What the gradient learners need to know. A setting left as None takes the learner's default.
 
-    learner: Literal["ppo", "rloo", "grpo", "mml"] = "ppo"
+    Another family of learners is a subclass with its own fields, which extends `_learners` and
+    `_learner`. A domain's config inherits the families that suit it, and lists them in `learner`.
+    """
+
+    learner: str = "ppo"
     """How the policy is improved."""
     batch_size: Count = 128
     """Problems in each update."""
@@ -94,16 +102,26 @@ class LearnConfig(RunConfig):
     lam: Fraction | None = None
     """GAE's lambda (ppo)."""
 
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        """The settings that each learner takes, with their defaults."""
+        return _LEARNERS
+
+    def _learner(self, setup: "Setup") -> "Learner":
+        from playout.engine.learners import make_learner
+
+        return make_learner(self, setup)
+
     def _resolved(self, **domain_defaults: Any) -> Self:
         """This config with the domain's defaults filled in, and then the learner's."""
-        own = _LEARNERS[self.learner]
-        for key in sorted({key for settings in _LEARNERS.values() for key in settings} - own.keys()):
+        learners = self._learners()
+        own = learners[self.learner]
+        for key in sorted({key for settings in learners.values() for key in settings} - own.keys()):
             if getattr(self, key) is not None:
-                takers = ", ".join(name for name, settings in _LEARNERS.items() if key in settings)
+                takers = ", ".join(name for name, settings in learners.items() if key in settings)
                 raise InputError(f"{key} is a setting of {takers}; it means nothing to {self.learner}")
         if self.kl_target is not None and not self.kl_coef:
             raise InputError("kl_target steers kl_coef, which should therefore start above 0")
-        if self.samples_per_problem == 0 and self.learner != "mml":
+        if self.samples_per_problem == 0 and self.learner in ("ppo", "rloo", "grpo"):
             raise InputError(f"samples_per_problem should be 1 or more for {self.learner}, found 0")
         return self._with_defaults(**(own | domain_defaults))
 
@@ -132,3 +150,24 @@ class PlayConfig:
 class RunPlayConfig(PlayConfig):
     problems: Path | None = None
     """A table of problems. By default, the run's test problems."""
+    best_of: Count = 1
+    """Play each episode this many times, and keep the attempt with the highest return."""
+
+    def _extras(self) -> dict[str, Any]:
+        """Those in use of the settings that only some domains have."""
+        return {key: value for key in ("features", "judge") if (value := getattr(self, key, None))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleConfig(RunPlayConfig):
+    features: bool = False
+    """Add a column with each episode's features (maze)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(RunPlayConfig):
+    judge: str | None = None
+    """A second opinion: a reward run, a Hugging Face classifier or MODULE:NAME (text)."""
+
+    def _code(self) -> dict[str, str]:
+        return {"judge": self.judge} if self.judge and names_object(self.judge) else {}

@@ -1,8 +1,8 @@
-"""From a resolved config to the learner it names."""
+"""From a resolved config to the learner it names, and the pieces that each family of learners needs."""
 
 import copy
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 
 from playout.engine.config import LearnConfig
 from playout.engine.setup import Setup
@@ -13,11 +13,11 @@ from playout.learn.mml import MML, MMLSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
 
+S = TypeVar("S")
 
-def make_learner(config: LearnConfig, setup: Setup) -> Learner:
-    """Call this while the policy is still untrained: a copy of it is the reference for the KL penalty."""
-    assert config.learning_rate is not None, "the config is resolved"
-    practice = Practice(
+
+def practice_of(config: LearnConfig, setup: Setup) -> Practice:
+    return Practice(
         task=setup.task,
         policy=setup._policy,
         problems=setup.train,
@@ -25,20 +25,29 @@ def make_learner(config: LearnConfig, setup: Setup) -> Learner:
         seed=config.seed,
         reward=setup.reward,
     )
-    adam = AdamSettings(learning_rate=config.learning_rate)
 
-    def settings(kind: type, **more: Any) -> Any:
-        shared = {
-            field.name: getattr(config, field.name) for field in fields(kind) if field.name in vars(config)
-        }
-        return kind(samples=config.samples_per_problem, **shared, **more)
 
+def adam_of(config: LearnConfig) -> AdamSettings:
+    assert config.learning_rate is not None, "the config is resolved"
+    return AdamSettings(learning_rate=config.learning_rate)
+
+
+def settings_of(config: LearnConfig, kind: type[S], **more: Any) -> S:
+    """The dataclass `kind`, with the fields that `config` has a value for, and `more`."""
+    offered = vars(config) | {"samples": config.samples_per_problem}
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: offered[name] for name in names if offered.get(name) is not None} | more)
+
+
+def make_learner(config: LearnConfig, setup: Setup) -> Learner:
+    """Call this while the policy is still untrained: a copy of it is the reference for the KL penalty."""
+    practice, adam = practice_of(config, setup), adam_of(config)
     if config.learner == "mml":
-        return MML(practice, adam, settings(MMLSettings), setup.solutions)
+        return MML(practice, adam, settings_of(config, MMLSettings), setup.solutions)
     kl = None
     if config.kl_coef:
         reference = copy.deepcopy(setup._policy)
         kl = KLPenalty(reference=reference.score, coefficient=config.kl_coef, target=config.kl_target)
     if config.learner == "ppo":
-        return PPO(practice, adam, settings(PPOSettings, scale_rewards=True), kl)
-    return GroupReinforce(practice, adam, settings(GroupSettings, method=config.learner), kl)
+        return PPO(practice, adam, settings_of(config, PPOSettings, scale_rewards=True), kl)
+    return GroupReinforce(practice, adam, settings_of(config, GroupSettings, method=config.learner), kl)

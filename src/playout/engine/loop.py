@@ -43,18 +43,18 @@ class Standing:
 def train(
     learner: Learner,
     policy: nn.Module,
-    evaluate: Callable[[], Evaluation],
+    evaluate: Callable[[], Evaluation] | None,
     config: RunConfig,
     folder: RunFolder,
     now: Standing,
-    *,
     device: torch.device,
-    show_progress: bool = False,
+    label: str | None = None,
 ) -> None:
     """Update from `now` to the end. `evaluate` judges `policy` on the dev problems.
 
-    The folder's policy is the best on dev so far, and of equals the latest. Ctrl-C lets the
-    update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt.
+    The folder's policy is the best on dev so far, and of equals, or with no `evaluate`, the latest.
+    Progress is shown if it has a `label`. Ctrl-C lets the update in hand finish, saves a
+    checkpoint, and then raises KeyboardInterrupt.
     """
     steps = config.steps
     assert steps is not None, "the config is resolved"
@@ -65,12 +65,15 @@ def train(
         return now.step >= steps or (bound is not None and goal is not None and bound >= goal)
 
     def judge() -> Metrics:
+        if evaluate is None:
+            now.best_step, now.best_weights = now.step, copy_weights(policy)
+            return {}
         dev = evaluate()
         now.dev_lower_bound = dev.ci95[0] if dev.ci95 else dev.mean_return
         if now.best_return is None or dev.mean_return >= now.best_return:
             now.best_step, now.best_return, now.best_weights = now.step, dev.mean_return, copy_weights(policy)
         figures = {"return": dev.mean_return, "length": dev.mean_length, **dev.metrics}
-        return {f"dev/{name}": value for name, value in figures.items()}
+        return _under("dev", figures)
 
     def record(metrics: Metrics) -> None:
         now.seconds = time.monotonic() - started
@@ -85,7 +88,7 @@ def train(
     with (
         deferred_interrupt() as interrupted,
         closing(MetricsLog(folder, now.step if now.best_weights else -1)) as history,
-        progress("training", steps, start=now.step, shown=show_progress) as advance,
+        progress(label or "", steps, start=now.step, shown=label is not None) as advance,
     ):
         try:
             if not now.best_weights:
@@ -94,7 +97,7 @@ def train(
             while not finished():
                 now.step += 1
                 metrics = learner.update(generator(device, config.seed, "update", now.step))
-                metrics = {f"train/{name}": value for name, value in metrics.items()}
+                metrics = _under("train", metrics)
                 if now.step % config.eval_every == 0 or now.step == steps:
                     metrics |= judge()
                 record(metrics)
@@ -134,6 +137,12 @@ def _publish(now: Standing, folder: RunFolder) -> None:
     folder.update(step=now.step, selected={"step": now.best_step, "dev_return": now.best_return})
 
 
+def _under(group: str, metrics: Metrics) -> Metrics:
+    """Prefix the names with `group`. One that starts with a slash names its own group."""
+    return {name[1:] if name[0] == "/" else f"{group}/{name}": value for name, value in metrics.items()}
+
+
 def _status(metrics: Metrics, now: Standing) -> str:
-    latest = f"return {metrics['train/return']:.4g}, " if "train/return" in metrics else ""
-    return f"{latest}best on dev {now.best_return:.4g}"
+    shown = {name: metrics.get(f"train/{name}") for name in ("return", "kl", "loss")}
+    shown["best on dev"] = now.best_return
+    return ", ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)

@@ -13,9 +13,9 @@ import torch
 from playout.core.batch import count_rows, take
 from playout.core.choose import Choose, Greedy, Sample
 from playout.core.context import limited_threads
-from playout.core.rollout import rollout
+from playout.core.rollout import best_attempts, rollout
 from playout.core.types import Episodes
-from playout.engine.config import PlayConfig
+from playout.engine.config import PlayConfig, RunPlayConfig
 from playout.engine.evaluation import Evaluation, Figures, summarize
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
@@ -68,6 +68,7 @@ class Player:
         self.choose = default if config.temperature is None else Sample(config.temperature)
         if config.greedy:
             self.choose = Greedy()
+        self.best_of = config.best_of if isinstance(config, RunPlayConfig) else 1
         one_pass = count_rows(stage.setup.test) * config.samples_per_problem
         self.total = one_pass if config.nsamples is None else config.nsamples
         self.per_shard = config.batch_size * config.samples_per_problem
@@ -80,13 +81,17 @@ class Player:
         return pl.concat(self._gather(_tabulate), how="vertical_relaxed")
 
     def evaluate(self) -> Evaluation:
-        return summarize(self._gather(_measure))
+        return summarize(self.figures())
+
+    def figures(self) -> list[Figures]:
+        return self._gather(_measure)
 
     def write(self, out: Path) -> None:
         """Write `table()` without holding it in memory. If this is cut short, calling it again goes on."""
         config = self.config
         job = self.stage.identity() | {"way of choosing": repr(self.choose), "nsamples": self.total}
         job |= {"batch_size": config.batch_size, "samples_per_problem": config.samples_per_problem}
+        job |= {"best_of": self.best_of} if self.best_of > 1 else {}
         with self._progress() as advance:
             write_shards(
                 self._work(_tabulate),
@@ -107,7 +112,7 @@ class Player:
 
     def _work(self, view: Callable[[Played], Result]) -> "_Work[Result]":
         threads = self.stage.threads or max(torch.get_num_threads() // self.config.workers, 1)
-        return _Work(self.stage, self.choose, self.config.samples_per_problem, threads, view)
+        return _Work(self.stage, self.choose, self.config.samples_per_problem, self.best_of, threads, view)
 
     def _map(self, view: Callable[[Played], Result]) -> Iterator[Result]:
         return map_shards(
@@ -135,6 +140,7 @@ class _Work(Generic[Result]):
     stage: Stage
     choose: Choose
     samples: int
+    best_of: int
     threads: int
     view: Callable[[Played], Result]
 
@@ -150,9 +156,11 @@ class _Work(Generic[Result]):
                 take(setup.test, rows),
                 rng=torch.Generator(device).manual_seed(seed),
                 choose=self.choose,
-                samples=1 if self.samples == 1 else counts,
+                samples=self.best_of if self.samples == 1 else counts * self.best_of,
                 reward=setup.reward,
             )
+            if self.best_of > 1:
+                episodes = best_attempts(episodes, self.best_of)
             return self.view(Played(self.stage, episodes, rows[turn]))
 
 

@@ -48,19 +48,21 @@ class Practice:
     reward: Reward | None = None
 
     def rows(self, update: int) -> Tensor:
-        """The problems of an update: the next `batch_size` in an endless series of shuffled passes."""
-        count = count_rows(self.problems)
-        start, end = update * self.batch_size, (update + 1) * self.batch_size
-        passes = range(start // count, (end - 1) // count + 1)
-        return torch.cat(
-            [_order(count, self.seed, n)[max(start - n * count, 0) : end - n * count] for n in passes]
-        )
+        """The problems of an update."""
+        return next_rows(count_rows(self.problems), self.batch_size, self.seed, update)
 
     def play(self, rows: Tensor, samples: int, rng: torch.Generator) -> Episodes:
         choose, problems = Sample(self.temperature), take(self.problems, rows)
         return rollout(
             self.task, self.policy, problems, rng=rng, choose=choose, samples=samples, reward=self.reward
         )
+
+
+def next_rows(count: int, batch_size: int, seed: int, batch: int) -> Tensor:
+    """Batch number `batch` in an endless series of shuffled passes through `count` rows."""
+    start, end = batch * batch_size, (batch + 1) * batch_size
+    passes = range(start // count, (end - 1) // count + 1)
+    return torch.cat([_order(count, seed, n)[max(start - n * count, 0) : end - n * count] for n in passes])
 
 
 @lru_cache(maxsize=2)
@@ -75,13 +77,21 @@ Terms whose names start with `loss/` are added up and minimised.
 """
 
 
-class GradientLearner:
-    """The policy, its optimiser, and the count of updates that says which problems come next."""
+def total_loss(terms: dict[str, Tensor]) -> Tensor:
+    """The sum of the scalars named `loss` or `loss/...`, which must be finite."""
+    losses = {name: term for name, term in terms.items() if name.partition("/")[0] == "loss"}
+    total = torch.stack([*losses.values()]).sum()
+    if not total.isfinite():
+        causes = ", ".join(f"{name} is {term.item():g}" for name, term in losses.items())
+        raise NonFiniteError(f"the loss is not finite: {causes}")
+    return total
 
-    def __init__(self, practice: Practice, adam: AdamSettings) -> None:
-        if not isinstance(practice.policy, nn.Module):
-            raise InputError(f"a policy that learns must be a torch.nn.Module, found {type(practice.policy)}")
-        self.practice, self.module = practice, practice.policy
+
+class Descent:
+    """A module, its optimiser, and the count of updates that says which rows come next."""
+
+    def __init__(self, module: nn.Module, adam: AdamSettings) -> None:
+        self.module = module
         without_dropout(self.module)
         self.adam = Adam(self.module, adam)
         self.updates = 0
@@ -94,6 +104,16 @@ class GradientLearner:
         self.adam.load_state_dict(state["adam"])
         self.updates = state["updates"]
 
+
+class GradientLearner(Descent):
+    """Descent on a loss over the steps of a policy's episodes."""
+
+    def __init__(self, practice: Practice, adam: AdamSettings) -> None:
+        if not isinstance(practice.policy, nn.Module):
+            raise InputError(f"a policy that learns must be a torch.nn.Module, found {type(practice.policy)}")
+        super().__init__(practice.policy, adam)
+        self.practice = practice
+
     def descend(self, episodes: Episodes, terms: Terms, divisor: float | None = None) -> Metrics:
         """Take one optimiser step, and return each term's mean over the valid steps.
 
@@ -104,12 +124,7 @@ class GradientLearner:
         for rows, part in self.micro_batches(episodes):
             by_step = terms(self.practice.policy.score(part), rows)
             sums = {name: term.where(part.valid, 0).sum() for name, term in by_step.items()}
-            losses = {name: total for name, total in sums.items() if name.startswith("loss/")}
-            loss = torch.stack([*losses.values()]).sum() / (divisor or steps)
-            if not loss.isfinite():
-                causes = ", ".join(f"{name} is {total.item():g}" for name, total in losses.items())
-                raise NonFiniteError(f"the loss is not finite: {causes}")
-            loss.backward()
+            (total_loss(sums) / (divisor or steps)).backward()
             for name, total in sums.items():
                 means[name] += total.item() / steps
         return {**means, **self.adam.step(self.updates)}

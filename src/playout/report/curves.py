@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-_LINES = {"train/return": ("training, sampled", "#9aa5b1"), "dev/return": ("dev, greedy", "#1f6feb")}
+_LINES = {"train/return": ("training", "#9aa5b1"), "dev/return": ("dev", "#1f6feb")}
 
 
 def learning_curve(rows: list[dict[str, Any]], selected_step: int) -> str:

@@ -16,7 +16,7 @@ from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, w
 from playout.runtime.version import __version__
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
-_RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers")
+_RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    def phase(self, name: str) -> "RunFolder":
+        """Where training that comes before the run's own keeps its checkpoints, metrics and weights."""
+        return RunFolder(self.path / "phases" / name)
 
     def read(self) -> dict[str, Any]:
         """The manifest."""

@@ -10,11 +10,17 @@ from typing import Any
 from playout.runtime.errors import InputError, describe
 
 
+def names_object(spec: str) -> bool:
+    """Whether a name that could also be a folder or a model has the form MODULE:NAME."""
+    source, _, name = spec.rpartition(":")
+    return bool(source) and name.isidentifier()
+
+
 def import_object(spec: str) -> Any:
     """Import `package.module:name` (the current folder is searched too) or `path/to/file.py:name`."""
-    source, _, name = spec.rpartition(":")
-    if not source or not name.isidentifier():
+    if not names_object(spec):
         raise InputError(f"expected MODULE:NAME or FILE.py:NAME, found {spec!r}")
+    source, _, name = spec.rpartition(":")
     module = import_module(source)
     if not hasattr(module, name):
         raise InputError(f"{source} defines nothing called {name!r}")

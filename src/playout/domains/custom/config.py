@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
@@ -13,6 +13,7 @@ class TaskConfig(LearnConfig):
 
     task: Annotated[Positional[str], arg(metavar="MODULE:NAME")]
     """MODULE:NAME or FILE.py:NAME of a playout.Setup, or of a function that returns one."""
+    learner: Literal["ppo", "rloo", "grpo", "mml"] = "ppo"
     width: Count = 64
     """Units in each hidden layer of the network that is used if the setup has no policy."""
 

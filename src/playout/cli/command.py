@@ -1,0 +1,66 @@
+"""What a command is, and the options that several share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from tyro.conf import Positional, UseAppendAction, arg
+
+from playout.cli.parsing import Options
+from playout.cli.printing import print_run
+from playout.engine.config import RunConfig
+
+if TYPE_CHECKING:
+    from playout.api.run import Run
+
+
+class Command(NamedTuple):
+    summary: str
+    config: type
+    options: type[Options]
+    run: Callable[[Any, Any], None]
+    """Takes the config and the options. It imports the heavy parts only when it is called."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrustOptions(Options):
+    trust_code: bool = False
+    """Import the Python code that the run or the config file names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(TrustOptions):
+    out: Path | None = None
+    """The folder for the run. By default, a free name under runs/."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TrustOptions):
+    run: Annotated[Positional[Path], arg(metavar="RUN")]
+    """A run folder."""
+    code: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="MODULE:NAME")] = ()
+    """If the run names Python code, that name again (or its new name, if it has moved)."""
+    device: str | None = None
+    """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
+
+    def load(self) -> "Run":
+        from playout import load
+
+        return load(self.run, code=self.code, trust_code=self.trust_code, device=self.device or "auto")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(Options):
+    out: Path | None = None
+    """Write a .parquet, .csv, .tsv or .jsonl table. If that is cut short, the same command goes on."""
+
+
+def training(summary: str, config: type[RunConfig]) -> Command:
+    return Command(summary, config, TrainOptions, _train)
+
+
+def _train(config: RunConfig, options: TrainOptions) -> None:
+    from playout import train
+
+    print_run(train(config, options.out, progress=True), options.json)
