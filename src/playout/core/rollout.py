@@ -114,12 +114,6 @@ def add_reward(episodes: Episodes, extra: Tensor) -> Episodes:
     return replace(episodes, rewards=rewards + extra.where(episodes.valid, 0))
 
 
-def best_attempts(episodes: Episodes, attempts: int) -> Episodes:
-    """Of each `attempts` episodes in a row, the first with the highest return."""
-    best = episodes.returns.view(-1, attempts).argmax(1)
-    return episodes.select(best + attempts * torch.arange(len(best), device=best.device))
-
-
 def _if_any(flags: Tensor | None) -> Tensor | None:
     return flags if flags is not None and flags.any() else None
 

@@ -13,7 +13,8 @@ import torch
 from playout.core.batch import count_rows, take
 from playout.core.choose import Choose, Greedy, Sample
 from playout.core.context import limited_threads
-from playout.core.rollout import best_attempts, rollout
+from playout.core.episodes import best_attempts
+from playout.core.rollout import rollout
 from playout.core.types import Episodes
 from playout.engine.config import PlayConfig, RunPlayConfig
 from playout.engine.evaluation import Evaluation, Figures, summarize

@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from playout.core.batch import Batch, count_rows, take
+from playout.core.batch import Batch, count_rows, take, to_device
 from playout.core.choose import Sample
 from playout.core.context import generator, without_dropout
+from playout.core.episodes import join
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Policy, Reward, Scores, Task
 from playout.learn.adam import Adam, AdamSettings
@@ -46,16 +47,20 @@ class Practice:
     """Decides the order of the problems."""
     temperature: float = 1.0
     reward: Reward | None = None
+    at_once: int | None = None
+    """The most episodes to play together, though a problem's own are never parted."""
 
     def rows(self, update: int) -> Tensor:
         """The problems of an update."""
         return next_rows(count_rows(self.problems), self.batch_size, self.seed, update)
 
     def play(self, rows: Tensor, samples: int, rng: torch.Generator) -> Episodes:
-        choose, problems = Sample(self.temperature), take(self.problems, rows)
-        return rollout(
-            self.task, self.policy, problems, rng=rng, choose=choose, samples=samples, reward=self.reward
+        play = partial(
+            rollout, self.task, self.policy, rng=rng, choose=Sample(self.temperature), reward=self.reward
         )
+        size = max(self.at_once // samples, 1) if self.at_once else len(rows)
+        parts = [play(take(self.problems, part), samples=samples) for part in rows.split(size)]
+        return parts[0] if len(parts) == 1 else join(parts, to_device(take(self.problems, rows), rng.device))
 
 
 def next_rows(count: int, batch_size: int, seed: int, batch: int) -> Tensor:
@@ -130,9 +135,13 @@ class GradientLearner(Descent):
         return {**means, **self.adam.step(self.updates)}
 
     def micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes]]:
-        rows = torch.arange(len(episodes), device=episodes.valid.device)
-        for part in rows.split(self.adam.settings.micro_batch or len(rows)):
-            yield part, episodes if len(part) == len(rows) else episodes.select(part)
+        """The episodes of a problem stay together, so that a policy can share its work on them."""
+        size = self.adam.settings.micro_batch
+        if size is None or size >= len(episodes):
+            yield torch.arange(len(episodes), device=episodes.valid.device), episodes
+            return
+        for rows in episodes.problem.argsort(stable=True).split(size):
+            yield rows, episodes.select(rows)
 
     def finish(self, played: Episodes | None) -> Metrics:
         """End an update in which `played` were sampled, and return their statistics.

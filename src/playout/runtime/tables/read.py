@@ -94,6 +94,7 @@ def _read_json(path: Path, file: IO[str]) -> Table:
     file.seek(0)
     unit = "row" if is_array else "line"
     nested: dict[str, int] = {}
+    quoted: set[str] = set()
 
     def parse(text: str, first_line: int) -> Any:
         try:
@@ -117,6 +118,7 @@ def _read_json(path: Path, file: IO[str]) -> Table:
                 if isinstance(value, list | dict):
                     nested.setdefault(name, row)
                 if isinstance(value, str):
+                    quoted.add(name)
                     if not value.isascii() and re.search("[\ud800-\udfff]", value):
                         raise InputError(f"{where}: {name} holds half of a UTF-16 surrogate pair")
                 elif value is not None:
@@ -127,7 +129,7 @@ def _read_json(path: Path, file: IO[str]) -> Table:
         frame, places = _gather(rows(enumerate(parse(file.read(), 1), 1)))
     else:
         frame, places = _gather(rows((n, parse(line, n)) for n, line in enumerate(file, 1) if line.strip()))
-    return Table(path, frame, places, unit, nested=nested)
+    return Table(path, frame, places, unit, nested=nested, unquoted=frozenset(frame.columns) - quoted)
 
 
 def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[int, str]:

@@ -35,6 +35,8 @@ class Table:
     delimiter: str | None = None
     nested: dict[str, int] = field(default_factory=dict)
     """For each column that held a JSON list or object, the first such row."""
+    unquoted: frozenset[str] = frozenset()
+    """The columns of a JSON file that held no string."""
 
     def __len__(self) -> int:
         return self.frame.height
@@ -91,6 +93,11 @@ class Table:
                 part = name + "".join(f"[{index}]" for index in first["loc"])
                 raise self.error(row, f"{part}: {first['msg']}, found {brief(first['input'])}") from None
         return values
+
+    def as_saved(self, name: str) -> list[Any]:
+        """The cells with the types that the file gave them, which in CSV and TSV is text."""
+        cells = self._cells(name, optional=True).to_list()
+        return [cell and json.loads(cell) for cell in cells] if column_key(name) in self.unquoted else cells
 
     def _cells(self, name: str, optional: bool) -> pl.Series:
         if optional and name not in self:

@@ -1,0 +1,42 @@
+"""Putting batches of finished episodes together, and picking from them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from playout.core.batch import Batch, count_rows, map_leaves
+from playout.core.types import Episodes
+
+
+def join(parts: Sequence[Episodes], problems: Batch) -> Episodes:
+    """The episodes that were played on consecutive parts of `problems`, as one batch."""
+    length = max(part.valid.shape[1] for part in parts)
+
+    def together(*leaves: Tensor | None, fill: bool = False) -> Tensor | None:
+        found = [leaf for leaf in leaves if leaf is not None]
+        if found and found[0].ndim > 1:
+            found = [
+                torch.cat([x, x.new_full((len(x), length - x.shape[1], *x.shape[2:]), fill)], 1)
+                for x in found
+            ]
+        return torch.cat(found) if found else None
+
+    starts = accumulate((count_rows(part.problems) for part in parts), initial=0)
+    bare = (
+        replace(part, problems=None, problem=part.problem + start, legal=None, temperature=cast(float, None))
+        for part, start in zip(parts, starts, strict=False)
+    )
+    legal = together(*(part.legal for part in parts), fill=True)
+    return replace(
+        map_leaves(together, *bare), problems=problems, legal=legal, temperature=parts[0].temperature
+    )
+
+
+def best_attempts(episodes: Episodes, attempts: int) -> Episodes:
+    """Of each `attempts` episodes in a row, the first with the highest return."""
+    best = episodes.returns.view(-1, attempts).argmax(1)
+    return episodes.select(best + attempts * torch.arange(len(best), device=best.device))
