@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from playout.runtime.intervals import mean_interval
+from playout.runtime.intervals import bootstrap_interval, mean_interval
 
 
 def test_independent_returns_get_students_interval():
@@ -34,3 +34,18 @@ def test_it_covers_the_truth_nineteen_times_in_twenty():
 
 def test_one_episode_has_none():
     assert mean_interval(np.ones(1), np.arange(1)) is None
+
+
+def test_the_bootstrap_agrees_with_student_and_is_not_narrowed_by_repeats():
+    values, groups = np.random.default_rng(0).normal(size=400), np.arange(400)
+    once = bootstrap_interval(values[:, None], groups, seed=0)
+    assert once == pytest.approx(mean_interval(values, groups), abs=0.01)
+    assert bootstrap_interval(values.repeat(5)[:, None], groups.repeat(5), seed=0) == pytest.approx(once)
+    assert bootstrap_interval(values[:, None], groups * 0, seed=0) is None
+
+
+def test_models_that_disagree_widen_the_bootstrap_interval():
+    opinions = np.tile([1.0, 2.0, 3.0], (50, 1))
+    assert bootstrap_interval(opinions, np.arange(50), seed=0) == pytest.approx(
+        (2 - 4.3027, 2 + 4.3027), abs=1e-3
+    )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.runtime.tables import check_destination, read_table, write_table
+from playout.runtime.tables import check_destination, delimited, read_table, write_table
 
 CLEAN = 'id,text,score\n007,"café, ""two""\nlines",1.5\n9223372036854775807,plain,-2\n'
 ROWS = [["007", 'café, "two"\nlines', 1.5], ["9223372036854775807", "plain", -2]]
@@ -158,3 +158,47 @@ def test_any_bytes_give_a_table_or_an_input_error(name, content):
     except InputError:
         return
     assert len(found) == len(found.places) > 0
+
+
+def outcome(content):
+    try:
+        found = table("a.csv", "id,,score\n" + content)
+    except InputError as error:
+        return str(error)
+    return found.frame.rows(), list(found.places)
+
+
+CELL = st.sampled_from(["", " ", "1", " 2 ", "x^", "'=1", "é", "#", '"a,b"', '"c\nd"', '""', '"'])
+
+
+@given(rows=st.lists(st.lists(CELL, min_size=3, max_size=3) | st.lists(CELL, max_size=4), max_size=5))
+def test_small_blocks_through_polars_read_like_one_block_through_the_plain_parser(rows):
+    content = "\n".join(map(",".join, rows))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_BLOCK", 1)
+        fast = outcome(content)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited._Cursor, "plain_rows", lambda *_: None)
+        assert fast == outcome(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "last"),
+    [
+        ("a.csv", "ID,Code,My Score,more\n1,007,-0.50,x\n2,8,,y\n", ["x", "y"]),
+        (
+            "a.jsonl",
+            '{"ID": 1, "Code": "007", "My Score": -0.5, "more": [1]}\n{"ID": 2, "Code": "8", "more": []}',
+            [[1], []],
+        ),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_a_table_is_restored_with_its_own_headers_and_types(name, content, last):
+    restored = table(name, content).restored(typed=True).to_dict(as_series=False)
+    assert restored == {"ID": [1, 2], "Code": ["007", "8"], "My Score": [-0.5, None], "more": last}
+
+
+def test_a_negative_number_held_as_text_is_written_as_a_number():
+    write_table(Path("a.csv"), pl.DataFrame({"a": ["-1.5", "-1+1"], "b": ["-2e-3", "'-2"]}))
+    assert Path("a.csv").read_text() == "a,b\n-1.5,-2e-3\n'-1+1,''-2\n"

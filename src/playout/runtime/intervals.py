@@ -29,3 +29,33 @@ def mean_interval(values: NDArray[np.float64], groups: NDArray[np.int64]) -> tup
         return (centre - half if mean > 0 else 0.0), (centre + half if mean < 1 else 1.0)
     half = float(stdtrit(count - 1, 0.975)) * (variance * count / (count - 1)) ** 0.5
     return mean - half, mean + half
+
+
+def bootstrap_means(
+    values: NDArray[np.float64], groups: NDArray[np.int64], seed: int, draws: int = 1000
+) -> NDArray[np.float64]:
+    """The column means of `values` [N, C] in each of `draws` resamples of whole groups, [draws, C]."""
+    index = np.unique(groups, return_inverse=True)[1]
+    sizes = np.bincount(index)
+    sums = np.stack([np.bincount(index, column) for column in values.T], 1)
+    rng, count = np.random.default_rng(seed), len(sizes)
+    resamples = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(draws))
+    return np.array([times @ sums / (times @ sizes) for times in resamples])
+
+
+def bootstrap_interval(
+    values: NDArray[np.float64], groups: NDArray[np.int64], seed: int
+) -> tuple[float, float] | None:
+    """A 95% interval for the mean of `values` [N, M], or None if there is only one group.
+
+    The rows are resampled by group. Several columns are the opinions of M models, each fitted
+    to its own resample of some other data. Their scatter is then how far that data leaves the
+    mean in doubt, and it is added, with Student's tails because M is small.
+    """
+    if len(np.unique(groups)) < 2:
+        return None
+    means = bootstrap_means(values.mean(1, keepdims=True), groups, seed)[:, 0]
+    low, high = np.quantile(means, [0.025, 0.975])
+    centre, models = values.mean(), values.shape[1]
+    doubt = stdtrit(models - 1, 0.975) * values.mean(0).std(ddof=1) if models > 1 else 0.0
+    return float(centre - np.hypot(centre - low, doubt)), float(centre + np.hypot(high - centre, doubt))

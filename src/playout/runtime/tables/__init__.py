@@ -1,7 +1,15 @@
 """The one table reader and writer: CSV, TSV, JSON Lines and Parquet, with or without gzip."""
 
-from playout.runtime.tables.read import read_table, table_format
-from playout.runtime.tables.table import Table
+from playout.runtime.tables.read import read_pieces, read_table, table_format
+from playout.runtime.tables.table import Table, column_key
 from playout.runtime.tables.write import check_destination, write_table
 
-__all__ = ["Table", "check_destination", "read_table", "table_format", "write_table"]
+__all__ = [
+    "Table",
+    "check_destination",
+    "column_key",
+    "read_pieces",
+    "read_table",
+    "table_format",
+    "write_table",
+]

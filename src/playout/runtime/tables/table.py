@@ -6,10 +6,13 @@ for numbers, so an id keeps its leading zeros and all of its digits.
 
 import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
@@ -18,9 +21,19 @@ from playout.runtime.errors import InputError, brief
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """The form in which column names are compared: `List ID`, `list-id` and `list_id` are one name."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def column_keys(names: Iterable[str], where: str) -> list[str]:
+    keys = list(map(column_key, names))
+    if len(set(keys)) < len(keys):
+        for key, count in Counter(keys).items():
+            if key and count > 1:
+                raise InputError(f"{where}: {count} columns are named {key!r}")
+    return keys
 
 
 @dataclass(frozen=True)
@@ -37,12 +50,28 @@ class Table:
     """For each column that held a JSON list or object, the first such row."""
     unquoted: frozenset[str] = frozenset()
     """The columns of a JSON file that held no string."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """Each column's name as the file spells it."""
+
+    @classmethod
+    def from_frame(cls, frame: pl.DataFrame, source: Path) -> Self:
+        names, keyed = frame.columns, frame.clone()
+        keys = column_keys(names, str(source))
+        if keys != names:
+            keyed.columns = keys
+        return cls(
+            source, keyed, range(1, frame.height + 1), "row", headers=dict(zip(keys, names, strict=True))
+        )
+
+    @cached_property
+    def _keys(self) -> frozenset[str]:
+        return frozenset(self.frame.columns)
 
     def __len__(self) -> int:
         return self.frame.height
 
     def __contains__(self, name: str) -> bool:
-        return column_key(name) in self.frame.columns
+        return column_key(name) in self._keys
 
     def error(self, row: int, message: str) -> InputError:
         """An error that names the place of 0-based `row` in the file."""
@@ -61,9 +90,18 @@ class Table:
 
     def numbers(self, name: str, *, optional: bool = False) -> pl.Series:
         """Finite floats. `true`, `yes`, `false` and `no` count as 1 and 0."""
-        values = self._numerals(name, optional).cast(pl.Float64, strict=False)
+        values = self.floats(name, optional=optional)
         self._refuse(name, ~values.is_finite().fill_null(False), "a number")
         return values
+
+    def floats(self, name: str, *, optional: bool = False) -> pl.Series:
+        """As `numbers`, but NaN and infinity pass, and a cell that is no number becomes null."""
+        cells = self._cells(name, optional)
+        if cells.dtype.is_numeric() or (cells.dtype == pl.String and self.delimiter != ";"):
+            values = cells.cast(pl.Float64, strict=False)
+            if values.null_count() == cells.null_count() and cells.dtype != pl.Float32:
+                return values
+        return self._numerals(name, optional).cast(pl.Float64, strict=False)
 
     def integers(self, name: str, *, optional: bool = False) -> pl.Series:
         """Exact 64-bit integers. `3.0` and `3E+00` count as 3."""
@@ -98,6 +136,29 @@ class Table:
         """The cells with the types that the file gave them, which in CSV and TSV is text."""
         cells = self._cells(name, optional=True).to_list()
         return [cell and json.loads(cell) for cell in cells] if column_key(name) in self.unquoted else cells
+
+    def restored(self, *, typed: bool) -> pl.DataFrame:
+        """The table under its own headers, to be written out again.
+
+        If `typed`, the columns of a text file that hold JSON's numbers, flags or lists get their types back.
+        """
+        columns = (
+            self._typed(cells) if typed and cells.dtype == pl.String else cells for cells in self.frame
+        )
+        return pl.DataFrame([cells.alias(self.headers.get(cells.name, cells.name)) for cells in columns])
+
+    def _typed(self, cells: pl.Series) -> pl.Series:
+        if self.delimiter is None and cells.name not in self.unquoted:
+            return cells
+        if cells.str.contains(r"^(0|-?[1-9]\d*)$").all():
+            whole = cells.cast(pl.Int64, strict=False)
+            return whole if whole.null_count() == cells.null_count() else cells
+        if cells.str.contains(r"^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$").all():
+            return cells.cast(pl.Float64)
+        with suppress(pl.exceptions.PolarsError, TypeError, OverflowError):  # its values have no one type
+            if cells.name in self.unquoted:
+                return pl.Series(cells.name, self.as_saved(cells.name))
+        return cells
 
     def _cells(self, name: str, optional: bool) -> pl.Series:
         if optional and name not in self:

@@ -1,0 +1,119 @@
+"""Reading CSV and TSV, a block of lines at a time.
+
+The standard library's parser defines the result, because it reports the line of a fault and
+does not pad a short row in silence. A block that holds nothing but plain, full rows goes to
+polars instead, which is many times faster.
+"""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+import polars as pl
+
+from playout.runtime.errors import InputError
+from playout.runtime.tables.formulas import unguard
+from playout.runtime.tables.table import Table, column_key, column_keys
+
+_BLOCK = 2**23  # characters
+_PREAMBLE = 20  # how many lines may stand above the header
+
+_Rows = tuple[pl.DataFrame, Sequence[int]]
+"""Cells, and the line on which each row starts."""
+
+
+def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iterator[Table]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**28))  # the default refuses a long document
+    lines = list(islice(file, _PREAMBLE))
+    above, delimiter = _find_header(lines, kind, expect)
+    if above == len(lines):
+        return
+    # A space after each delimiter in the header is a habit of typing, and no part of the cells below.
+    spaced = all(name.startswith(" ") for name in lines[above].split(delimiter)[1:] or [""])
+    file.seek(0)
+    cursor = _Cursor(path, delimiter, spaced, line=above + 1)
+    [(line, names)] = cursor.split(list(islice(file, above, above + 1)), file)
+    keys = column_keys(names, f"{path}, line {line}")
+    # A column with no name is an index that a data frame wrote, or a trailing delimiter.
+    kept = {index: key for index, key in enumerate(keys) if key}
+    headers = {key: names[index] for index, key in kept.items()}
+    while kept and (block := file.readlines(_BLOCK)):
+        frame, places = cursor.plain_rows(block, len(keys), kept) or cursor.rows(block, file, len(keys), kept)
+        yield Table(path, frame, places, delimiter=delimiter, headers=headers)
+
+
+@dataclass
+class _Cursor:
+    path: Path
+    delimiter: str
+    spaced: bool
+    line: int
+    """The number of the next line to be read."""
+
+    def split(self, block: list[str], rest: IO[str]) -> Iterator[tuple[int, list[str]]]:
+        """The place and the cells of each row that starts in `block`. The last may run on into `rest`."""
+        first = self.line
+        reader = csv.reader(
+            chain(block, rest), delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True
+        )
+        while reader.line_num < len(block):
+            try:
+                yield self.line, next(reader)
+            except csv.Error as error:
+                raise InputError(
+                    f"{self.path}, line {self.line}: {error}. A cell that starts with a quote must end with "
+                    "one, and quotes inside it are doubled."
+                ) from None
+            self.line = first + reader.line_num
+
+    def rows(self, block: list[str], rest: IO[str], width: int, kept: dict[int, str]) -> _Rows:
+        rows, places, needed = [], [], max(kept) + 1
+        for line, cells in self.split(block, rest):
+            if any(map(str.strip, cells)):
+                if len(cells) < needed or any(cells[width:]):
+                    raise InputError(
+                        f"{self.path}, line {line}: found {len(cells)} cells, expected {width} as in the "
+                        f"header. Text that holds {self.delimiter!r} needs quotes around it."
+                    )
+                rows.append(cells)
+                places.append(line)
+        columns = {kept[i]: column for i, column in enumerate(zip(*rows, strict=False)) if i in kept}
+        frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
+        return unguard(frame.with_columns(pl.all().replace("", None))), places
+
+    def plain_rows(self, block: list[str], width: int, kept: dict[int, str]) -> _Rows | None:
+        """What `rows` would give, or None unless each line is a full row with nothing to unquote."""
+        text, filled = "".join(block), re.compile(rf"[^\s{re.escape(self.delimiter)}]").search
+        if self.spaced or not self.delimiter.isascii() or any(mark in text for mark in '"\0\ufeff'):
+            return None
+        if not all(line.count(self.delimiter) == width - 1 and filled(line) for line in block):
+            return None
+        names = [str(index) for index in range(width)]
+        # With a header in front, the first cell cannot be mistaken for the mark of a compressed file.
+        source = f"{self.delimiter.join(names)}\n{text}".encode()
+        whole = pl.read_csv(source, separator=self.delimiter, quote_char=None, infer_schema=False)
+        frame = pl.DataFrame({key: whole.to_series(index) for index, key in kept.items()})
+        self.line += len(block)
+        return unguard(frame) if "'" in text else frame, range(self.line - len(block), self.line)
+
+
+def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[int, str]:
+    """The index of the header among the file's first lines, and its delimiter."""
+    delimiters = "\t,;|" if kind == "tsv" else ",;\t|"
+    wanted = {column_key(name) for name in expect}
+    candidates = []
+    for index, line in enumerate(lines):
+        if re.fullmatch(r"sep=.\n", line):  # Excel's way to name the delimiter
+            delimiters = line[4]
+            continue
+        splits = {d: [c for c in next(csv.reader([line], delimiter=d), []) if c.strip()] for d in delimiters}
+        delimiter = max(splits, key=lambda d: (len(wanted & set(map(column_key, splits[d]))), len(splits[d])))
+        if wanted & set(map(column_key, splits[delimiter])):
+            return index, delimiter
+        if splits[delimiter]:
+            candidates.append((index, delimiter))
+    return candidates[0] if candidates else (len(lines), delimiters[0])
