@@ -55,7 +55,7 @@ class Output(NamedTuple):
     """What a policy says at one step."""
 
     logits: Tensor
-    """[B, A], before the temperature and the legal actions are applied."""
+    """[B, A], before the temperature and the legal actions are applied. Q-learning makes them Q values."""
     value: Tensor | None = None
     """[B], the expected return from here. PPO needs it."""
 
@@ -115,12 +115,17 @@ class Episodes:
         return flat.new_zeros(self.valid.shape).masked_scatter(self.valid, flat)
 
 
-class Scores(NamedTuple):
-    """A policy's view of finished episodes, with gradients. Each is [B, T] and zero on padding."""
-
+class _Scores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     values: Tensor | None = None
+
+
+class Scores(_Scores):
+    """A policy's view of finished episodes, with gradients. Each is [B, T] and zero on padding."""
+
+    _logits: Tensor | None = None
+    """[N, A], for the valid steps, if these came from `from_logits`. Q-learning reads them as Q values."""
 
     @classmethod
     def from_logits(cls, logits: Tensor, episodes: Episodes, values: Tensor | None = None) -> "Scores":
@@ -136,7 +141,9 @@ class Scores(NamedTuple):
         chosen = logp.gather(1, episodes.flatten(episodes.actions)[:, None])[:, 0]
         entropy = -(logp.exp() * logp.clamp(min=-1e4)).sum(1)  # clamped so that 0·log 0 is 0
         padded_values = None if values is None else episodes.pad(values)
-        return cls(episodes.pad(chosen), episodes.pad(entropy), padded_values)
+        scores = cls(episodes.pad(chosen), episodes.pad(entropy), padded_values)
+        scores._logits = logits
+        return scores
 
 
 class Policy(Protocol):

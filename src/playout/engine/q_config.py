@@ -1,0 +1,52 @@
+"""The settings of the learners that estimate action values."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from playout.engine.config import LearnConfig
+from playout.runtime.config import Count, Fraction
+from playout.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from playout.engine.setup import Setup
+    from playout.learn.base import Learner
+
+_MONTE_CARLO = {
+    "learning_rate": 3e-3,
+    "samples_per_problem": 1,
+    "minibatches": 8,
+    "gamma": 0.99,
+    "epsilon": 0.2,
+    "memory": 20,
+    "target_every": 8,
+}
+Q_LEARNERS: dict[str, dict[str, Any]] = {
+    **{name: _MONTE_CARLO | {"lam": 0.7} for name in ("q", "double-q", "sarsa")},
+    "mc": _MONTE_CARLO,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QConfig(LearnConfig):
+    """Adds the learners q, double-q, sarsa and mc."""
+
+    epsilon: Fraction | None = None
+    """The chance of a random action while training (q, double-q, sarsa, mc)."""
+    memory: Count | None = None
+    """Batches of episodes that are kept to learn from again (q, double-q, sarsa, mc)."""
+    target_every: Count | None = None
+    """Optimiser steps between copies to the target network (q, double-q, sarsa, mc)."""
+
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        return super()._learners() | Q_LEARNERS
+
+    def _learner(self, setup: "Setup") -> "Learner":
+        if self.learner not in Q_LEARNERS:
+            return super()._learner(setup)
+        from playout.engine.learners import adam_of, practice_of, settings_of
+        from playout.learn.q import QLearning, QSettings
+
+        if not self.samples_per_problem:
+            raise InputError(f"samples_per_problem should be 1 or more for {self.learner}, found 0")
+        settings = settings_of(self, QSettings, method=self.learner)
+        return QLearning(practice_of(self, setup), adam_of(self), settings)
