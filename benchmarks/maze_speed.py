@@ -46,7 +46,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         run = playout.train(MazeConfig(device="cpu"), Path(folder, "run"))
     torch.set_num_threads(1)
-    mazes = generate(BATCH, "speed", seed=1)
+    mazes = generate(BATCH, "speed", seed=1).mazes
     batch, rng = stack(mazes), torch.Generator().manual_seed(0)
     envs = [MazeEnv(maze) for maze in mazes]
     vector = gymnasium.vector.SyncVectorEnv([partial(MazeEnv, maze) for maze in mazes], copy=False)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from playout.core.choose import EpsilonGreedy, Forced, Greedy, Sample
     from playout.core.rollout import rollout
     from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
+    from playout.domains.custom.passfail import PassFail
     from playout.engine.evaluation import Evaluation
     from playout.engine.setup import Setup
 
@@ -27,6 +28,7 @@ __all__ = [
     "Greedy",
     "InputError",
     "Output",
+    "PassFail",
     "PlayoutError",
     "Policy",
     "Run",
@@ -52,6 +54,7 @@ _LAZY = {
     "core.choose": ("EpsilonGreedy", "Forced", "Greedy", "Sample"),
     "core.rollout": ("rollout",),
     "core.types": ("Episodes", "Output", "Policy", "Scores", "Step", "Task"),
+    "domains.custom.passfail": ("PassFail",),
     "engine.evaluation": ("Evaluation",),
     "engine.setup": ("Setup",),
 }

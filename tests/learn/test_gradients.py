@@ -9,7 +9,6 @@ from playout.core.context import generator
 from playout.learn.adam import AdamSettings
 from playout.learn.base import Practice
 from playout.learn.group import GroupReinforce, GroupSettings
-from playout.learn.mml import MML, MMLSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
 from tests.toys import Climb, Recurrent, climbs, replay
@@ -59,17 +58,6 @@ def test_rloo_estimates_the_enumerated_gradient_of_return_less_kl(beta):
     logp, logq = policy.score(every).logprobs.sum(1), reference.score(every).logprobs.sum(1).detach()
     exact = gradient(-(logp.exp() * (every.returns - beta * (logp - logq))).sum(), policy)
     assert (found - exact).norm() < 0.03 * exact.norm()
-
-
-@MICRO_BATCHES
-def test_mml_follows_the_gradient_of_the_log_marginal(micro_batch):
-    buffers = {4: climbs(4)[:5], 2: [], 5: climbs(5)[3:6], 3: [[2]]}
-    learner = MML(practice([*buffers]), adam(micro_batch), MMLSettings(), [b * 2 for b in buffers.values()])
-    _, [(policy, found)] = spy(learner)
-    marginals = [
-        policy.score(replay(policy, h, b)).logprobs.sum(1).logsumexp(0) for h, b in buffers.items() if b
-    ]
-    assert torch.allclose(found, gradient(-sum(marginals) / 3, policy), atol=1e-6)
 
 
 @MICRO_BATCHES

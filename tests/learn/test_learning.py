@@ -3,12 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playout import Greedy, InputError, Step, rollout
+from playout import Greedy, Step, rollout
 from playout.core.context import generator, seeded_globals
 from playout.learn.adam import Adam, AdamSettings
 from playout.learn.base import Practice
+from playout.learn.buffered import BufferLearner, BufferSettings
+from playout.learn.buffers import SuccessBuffers
 from playout.learn.group import GroupReinforce, GroupSettings
-from playout.learn.mml import MML, MMLSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
 from playout.policies.mlp import MLPPolicy
@@ -21,7 +22,9 @@ LEARNERS = {
     "ppo": lambda work, kl=None, adam=ADAM: PPO(work, adam, PPOSettings(scale_rewards=True), kl),
     "rloo": lambda work, kl=None, adam=ADAM: GroupReinforce(work, adam, GroupSettings(method="rloo"), kl),
     "grpo": lambda work, kl=None, adam=ADAM: GroupReinforce(work, adam, GroupSettings(method="grpo"), kl),
-    "mml": lambda work, kl=None: MML(work, ADAM, MMLSettings(samples=4)),
+    "mml": lambda work, kl=None: BufferLearner(
+        work, ADAM, BufferSettings(objective="mml", samples=4), SuccessBuffers([[]] * 5)
+    ),
 }
 
 
@@ -124,21 +127,3 @@ def test_a_non_finite_gradient_is_named_and_not_applied():
     with pytest.raises(NonFiniteError, match="gradient of bias"):
         Adam(layer, ADAM).step(0)
     assert torch.equal(layer.weight, before)
-
-
-def test_buffers_hold_distinct_successes_up_to_their_capacity():
-    learner = MML(practice(ClimbByTwos()), ADAM, MMLSettings(samples=8, capacity=1))
-    run(learner, 2)
-    assert [len(buffer) for buffer in learner.buffers.solutions] == [1] * 5
-    learner.buffers.capacity = 10
-    run(learner, 2)
-    assert sorted(learner.buffers.solutions[3]) == [(1, 2), (2, 1)]
-
-
-@pytest.mark.parametrize(
-    ("wrong", "message"),
-    [([0], r"\[0\] do not solve training problem 2"), ([1], "run out"), ([1, 1, 1], "do not solve")],
-)
-def test_a_wrong_solution_is_refused(wrong, message):
-    with pytest.raises(InputError, match=message):
-        run(MML(practice(ClimbByTwos()), ADAM, MMLSettings(), [[], [], [wrong], [], []]), 1)

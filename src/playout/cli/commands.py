@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import runs, text
+from playout.cli import maze, runs, text
 from playout.cli.command import training
 from playout.domains.custom import TaskConfig
 from playout.domains.gym import GymConfig
@@ -10,6 +10,7 @@ COMMANDS = {
     "demo": training("train a maze policy in seconds, with no download", MazeConfig),
     "gym train": training("train on a Gymnasium environment", GymConfig),
     "task train": training("train on a task of your own", TaskConfig),
+    **maze.COMMANDS,
     **text.COMMANDS,
     **runs.COMMANDS,
 }

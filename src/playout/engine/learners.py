@@ -8,8 +8,9 @@ from playout.engine.config import LearnConfig
 from playout.engine.setup import Setup
 from playout.learn.adam import AdamSettings
 from playout.learn.base import Learner, Practice
+from playout.learn.buffered import BufferLearner, BufferSettings
+from playout.learn.buffers import SuccessBuffers
 from playout.learn.group import GroupReinforce, GroupSettings
-from playout.learn.mml import MML, MMLSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
 
@@ -43,7 +44,8 @@ def make_learner(config: LearnConfig, setup: Setup) -> Learner:
     """Call this while the policy is still untrained: a copy of it is the reference for the KL penalty."""
     practice, adam = practice_of(config, setup), adam_of(config)
     if config.learner == "mml":
-        return MML(practice, adam, settings_of(config, MMLSettings), setup.solutions)
+        buffers = SuccessBuffers.of(setup.train, setup.solutions)
+        return BufferLearner(practice, adam, settings_of(config, BufferSettings, objective="mml"), buffers)
     kl = None
     if config.kl_coef:
         reference = copy.deepcopy(setup._policy)

@@ -28,7 +28,13 @@ class Setup:
     reward: Reward | None = None
     """Judges finished episodes, on top of the task's own rewards."""
     solutions: Solutions | None = None
-    """For each training problem, action sequences known to solve it, which MML starts from."""
+    """For each training problem, action sequences known to solve it, which its buffer starts from."""
+    dev_solutions: Solutions | None = None
+    """The same for each dev problem. Only MeRL learns from them."""
+    context: Callable[[Batch], Tensor] | None = None
+    """The tokens that describe each problem: int64 [P, L], counted from 1 and padded with 0."""
+    features: Callable[[Episodes], Tensor] | None = None
+    """[B, D]: what an auxiliary reward may know of each episode."""
     show: Callable[[Episodes, int], str] | None = None
     """Draws one episode as text."""
     metrics: Callable[[Episodes], Mapping[str, Tensor]] | None = None

@@ -7,17 +7,18 @@ import pytest
 import torch
 
 import playout
-from playout import Greedy, InputError, rollout
+from playout import Greedy, InputError, Sample, Scores, rollout
 from playout.core.context import generator, seeded_globals
 from playout.domains.maze.draw import draw
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate, random_grid
 from playout.domains.maze.maze import Maze, search_paths
-from playout.domains.maze.policy import RelativePolicy
+from playout.domains.maze.policy import NETWORKS, RelativePolicy
 from playout.domains.maze.task import MazeTask, stack, taken_paths
 from playout.learn.adam import AdamSettings
 from playout.learn.base import Practice
-from playout.learn.mml import MML, MMLSettings
+from playout.learn.buffered import BufferLearner, BufferSettings
+from playout.learn.buffers import SuccessBuffers
 
 GRID = [[-1] * 5, [-1, 0, 0, 0, -1], [-1, 0, -1, 0, -1], [-1, 0, 0, 1, -1], [-1] * 5]
 SMALL = Maze("small", GRID, [3, 3, 2, 2], (1, 1), 8)
@@ -25,12 +26,12 @@ SMALL = Maze("small", GRID, [3, 3, 2, 2], (1, 1), 8)
 
 @pytest.fixture(scope="module")
 def mazes():
-    return generate(1000, "test", seed=0)
+    return generate(1000, "test", seed=0).mazes
 
 
 def test_generated_mazes_have_the_published_statistics(mazes):
     rng = random.Random(0)
-    solvable = [bool(search_paths(random_grid(rng), (3, 3), 15, 1, rng)) for _ in range(2000)]
+    solvable = [bool(search_paths(random_grid(rng, 7, 14), (3, 3), 15, 1, rng)) for _ in range(2000)]
     assert sum(solvable) / 2000 == pytest.approx(0.75, abs=0.045)  # 3 standard errors, theirs and ours
     assert sum(len(maze.instruction) for maze in mazes) / 1000 == pytest.approx(8.7, abs=0.3)
     assert sum(len(maze.paths) < 10 for maze in mazes) / 1000 == pytest.approx(0.05, abs=0.025)
@@ -73,15 +74,28 @@ def test_the_network_equals_its_formula(rng):
         assert torch.allclose(plan[t], logits.softmax(0) @ policy.meaning[instruction], atol=1e-6)
 
 
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_network_scores_as_it_acts_and_ignores_the_padding_of_other_instructions(network, mazes, rng):
+    policy, batch = NETWORKS[network](4), stack([replace(SMALL, limit=30), *mazes[:4]])
+    playout.check_policy(policy, MazeTask(), batch)
+    torch.testing.assert_close(
+        policy.plan(batch.instruction, 20)[0], policy.plan(batch.instruction[:1, :4], 20)[0]
+    )
+    episodes = rollout(MazeTask(), policy, batch, samples=3, choose=Sample(0.7), rng=rng)
+    plan = policy.plan(batch.instruction, episodes.valid.shape[1])
+    torch.testing.assert_close(
+        policy.score(episodes)[:2], Scores.from_logits(plan[episodes.problem], episodes)[:2]
+    )
+
+
 def test_nothing_assumes_what_tokens_mean_or_which_way_they_run(mazes, rng):
     recoded = [replace(maze, instruction=[(3, 1, 4, 2)[action] for action in maze.gold]) for maze in mazes]
     with seeded_globals(0):
         work = Practice(
             task=MazeTask(), policy=RelativePolicy(4), problems=stack(recoded[:240]), batch_size=240
         )
-    learner = MML(
-        work, AdamSettings(learning_rate=0.1), MMLSettings(), [maze.paths for maze in recoded[:240]]
-    )
+    buffers = SuccessBuffers([maze.paths for maze in recoded[:240]])
+    learner = BufferLearner(work, AdamSettings(learning_rate=0.1), BufferSettings(objective="mml"), buffers)
     with torch.device("meta"):  # so that a tensor made without a device would fail
         for update in range(100):
             learner.update(generator("cpu", update))
@@ -118,6 +132,21 @@ def test_a_drawing_shows_the_walk_and_where_it_failed():
             "told 3322",
             "went →↓",
         )
+    ]
+
+
+def test_a_drawing_shows_the_instructed_path_beside_another():
+    maze = replace(SMALL, gold=[2, 2, 1, 1])
+    assert draw(maze, maze.gold) == draw(SMALL, maze.gold)
+    assert draw(maze, [1, 1, 2, 2]).split("\n") == [
+        "small: success by another path",
+        "# # # # #   # # # # #",
+        "# S → ↓ #   # S · · #",
+        "# · # ↓ #   # ↓ # · #",
+        "# · · G #   # → → G #",
+        "# # # # #   # # # # #",
+        "told 3322",
+        "went →→↓↓   meant ↓↓→→",
     ]
 
 

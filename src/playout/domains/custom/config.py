@@ -1,21 +1,28 @@
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.config import LearnConfig
-from playout.runtime.config import Count
+from playout.engine.buffer_config import BUFFER_LEARNERS, BufferConfig, BufferLearnerName
+from playout.runtime.config import Count, Natural
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(LearnConfig):
+class TaskConfig(BufferConfig):
     """Train on a task of your own. The task and the policy are checked first."""
 
     task: Annotated[Positional[str], arg(metavar="MODULE:NAME")]
-    """MODULE:NAME or FILE.py:NAME of a playout.Setup, or of a function that returns one."""
-    learner: Literal["ppo", "rloo", "grpo", "mml"] = "ppo"
+    """MODULE:NAME or FILE.py:NAME of a playout.Setup or PassFail, or of a function that returns one."""
+    learner: Literal["auto", "ppo", "rloo", "grpo", BufferLearnerName] = "auto"
+    """How the policy is improved. auto is ppo for a Setup, and mml for a PassFail."""
     width: Count = 64
     """Units in each hidden layer of the network that is used if the setup has no policy."""
+    search: Natural | None = None
+    """Begin by verifying this many of each problem's shortest sequences (a PassFail, with buffers)."""
 
     def _code(self) -> dict[str, str]:
         return {"task": self.task}
+
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        searching = {name: settings | {"search": None} for name, settings in BUFFER_LEARNERS.items()}
+        return super()._learners() | searching

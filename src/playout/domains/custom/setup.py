@@ -1,9 +1,10 @@
-"""Importing a user's `Setup`, and filling in what it leaves out."""
+"""Importing a user's `Setup` or `PassFail`, and filling in what it leaves out."""
 
 import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,21 +13,44 @@ from playout.core.batch import count_rows, leaves, take
 from playout.core.checks import count_actions
 from playout.core.context import generator
 from playout.domains.custom.config import TaskConfig
+from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
+from playout.domains.custom.verified import search, verified_setup
+from playout.engine.buffer_job import BufferJob
 from playout.engine.setup import Setup
 from playout.policies.mlp import MLPPolicy, flat_features
 from playout.runtime.errors import InputError, PlayoutError, describe
 from playout.runtime.objects import import_object
 
 _STEPS = 200
+_PASS_FAIL = {"steps": 300, "search": 1000, "buffer_size": 64}
 
 
 def prepare(config: TaskConfig, data: Path) -> TaskConfig:
-    return config._resolved(steps=_STEPS)
+    return config  # its defaults depend on what `build` imports
 
 
-def build(config: TaskConfig, data: Path) -> Setup:
-    setup = _import_setup(config.task)
+def build(config: TaskConfig, data: Path) -> BufferJob[TaskConfig]:
+    found = _import_task(config.task)
+    if isinstance(found, PassFail):
+        known = found.solutions is not None or config.search != 0
+        config = _resolved(config, "mml", known, **_PASS_FAIL)
+        finder = partial(search, config.search) if config.search else None
+        return BufferJob(config, verified_setup(found, config.width), finder)
+    if config.search is not None:
+        raise InputError(
+            f"search enumerates the sequences of a playout.PassFail, and {config.task} is a Setup"
+        )
+    config = _resolved(config, "ppo", found.solutions is not None, steps=_STEPS)
+    return BufferJob(config, _completed(found, config))
+
+
+def _resolved(config: TaskConfig, auto: Any, solutions_known: bool, **defaults: Any) -> TaskConfig:
+    config = replace(config, learner=auto) if config.learner == "auto" else config
+    return config._resolved(**defaults, **({} if solutions_known else {"explore": config._exploration()}))
+
+
+def _completed(setup: Setup, config: TaskConfig) -> Setup:
     for split in ("train", "dev", "test"):
         if not count_rows(getattr(setup, split), f"the {split} problems"):
             raise InputError(f"{config.task} has no {split} problems")
@@ -39,11 +63,13 @@ def build(config: TaskConfig, data: Path) -> Setup:
     )
 
 
-def _import_setup(name: str) -> Setup:
+def _import_task(name: str) -> Setup | PassFail[Any]:
     found = import_object(name)
     if isinstance(found, Setup):
         return replace(found, policy=copy.deepcopy(found.policy))  # the module's own stays untrained
-    expected = f"{name} should be a playout.Setup, or a function of no arguments that returns one"
+    if isinstance(found, PassFail):
+        return found
+    expected = f"{name} should be a playout.Setup or PassFail, or a function of no arguments that returns one"
     if not callable(found):
         raise InputError(f"{expected}; found {type(found).__name__}")
     try:
@@ -52,7 +78,7 @@ def _import_setup(name: str) -> Setup:
         raise
     except Exception as error:
         raise InputError(f"{name} raised {describe(error)}") from error
-    if not isinstance(setup, Setup):
+    if not isinstance(setup, Setup | PassFail):
         raise InputError(f"{expected}; it returned {type(setup).__name__}")
     return setup
 

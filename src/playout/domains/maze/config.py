@@ -1,17 +1,74 @@
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from playout.engine.config import LearnConfig
-from playout.runtime.config import Count
+from annotated_types import Interval
+
+from playout.engine.buffer_config import BufferConfig, BufferLearnerName
+from playout.runtime.config import Count, Natural
 
 
 @dataclass(frozen=True, kw_only=True)
-class MazeConfig(LearnConfig):
+class Recipe:
+    """How mazes are generated. The defaults are the original's."""
+
+    size: Annotated[int, Interval(ge=4, le=100)] = 7
+    """Cells along each side, inside the border."""
+    traps: Natural | None = None
+    """Traps in each maze. By default two cells in seven, which is 14 at size 7."""
+    order: Literal["reversed", "forward"] = "reversed"
+    """Whether an instruction gives the last move first."""
+    vocabulary: tuple[Count, Count, Count, Count] = (1, 2, 3, 4)
+    """The tokens for up, right, down and left."""
+    max_paths: Count = 10
+    """How many of a maze's shortest paths the search keeps."""
+    train_mazes: Count | None = None
+    """How many training mazes: by default 240, or all of a file."""
+    dev_mazes: Count | None = None
+    """How many dev mazes: by default 60, or all of a file."""
+    test_mazes: Count | None = None
+    """How many test mazes: by default 1,000, or all of a file."""
+
+    def _instruction(self, path: list[int]) -> list[int]:
+        return [self.vocabulary[action] for action in (path if self.order == "forward" else path[::-1])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(Recipe):
+    """Write train.jsonl, dev.jsonl and test.jsonl: solvable mazes, their paths and their instructions."""
+
+    seed: Natural = 0
+    """Decides every random choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MazeConfig(Recipe, BufferConfig):
     """Teach a policy to follow instructions through mazes it cannot see. Nothing is downloaded.
 
-    This generates mazes, searches for paths that reach their goals, and trains on those
-    paths without being told which of them the instruction describes.
+    This generates mazes unless it is given files, searches for paths that reach their goals,
+    and trains on those paths without being told which of them the instruction describes.
     """
 
-    learner: Literal["rloo", "grpo", "mml"] = "mml"
+    learner: Literal["rloo", "grpo", BufferLearnerName] = "mml"
+    """How the policy is improved."""
     batch_size: Count = 240
+    """Problems in each update."""
+    train: Path | None = None
+    """Mazes to learn from: a table, or a .pkl file of the original's."""
+    dev: Path | None = None
+    """Mazes that select the policy to keep. Needed with --train."""
+    test: Path | None = None
+    """Mazes to report on. With --train and without this, the dev mazes."""
+    tokens: Count | None = None
+    """Instructions use the tokens from 1 to this. By default, to the largest in the vocabulary."""
+    network: Literal["relative", "position", "gru", "original"] = "relative"
+    """The policy, from the strongest prior to the weakest."""
+    paths: Literal["all", "gold", "none"] = "all"
+    """The paths that training is given. gold is the oracle; with none, it has only pass or fail."""
+    dev_paths: Literal["all", "gold", "none"] | None = None
+    """The same for the dev mazes, which only merl learns from. By default all, unless --paths is none."""
+    scorer: Path | None = None
+    """Keep only each training maze's top paths under this auxiliary reward: a run, or a JSON file."""
+
+    def _tokens(self) -> int:
+        return self.tokens or max(self.vocabulary)

@@ -9,12 +9,23 @@ _ARROWS = "↑→↓←"
 
 
 def draw(maze: Maze, actions: Sequence[int]) -> str:
-    """S is the start, G the goal, # a trap, and X where a walk that failed came to its end."""
-    picture = [[_CELLS[value] for value in row] for row in maze.grid]
-    cells, solved = maze.walk(actions), maze.is_solved_by(actions)
-    marks = [_ARROWS[action] for action in actions] + ["G" if solved else "X"]
-    for (row, column), mark in [*zip(cells, marks, strict=True), (maze.start, "S")]:
-        picture[row][column] = mark
+    """The walk, and beside it the instructed path if that is known and differs.
+
+    S is the start, G the goal, # a trap, and X where a walk that failed came to its end.
+    """
+    verdict = "success" if maze.is_solved_by(actions) else "failure"
+    lines = _walk(maze, actions, "went")
+    if maze.gold is not None and maze.gold != list(actions):
+        verdict = verdict.replace("success", "success by another path")
+        width = max(map(len, lines)) + 3
+        lines = [a.ljust(width) + b for a, b in zip(lines, _walk(maze, maze.gold, "meant"), strict=True)]
     tokens = ("" if max(maze.instruction) < 10 else " ").join(map(str, maze.instruction))
-    lines = [f"{maze.name}: {'success' if solved else 'failure'}", *(" ".join(row) for row in picture)]
-    return "\n".join([*lines, f"told {tokens}", f"went {''.join(marks[:-1])}"])
+    return "\n".join([f"{maze.name}: {verdict}", *lines[:-1], f"told {tokens}", lines[-1]])
+
+
+def _walk(maze: Maze, actions: Sequence[int], label: str) -> list[str]:
+    picture = [[_CELLS[value] for value in row] for row in maze.grid]
+    marks = [_ARROWS[action] for action in actions] + ["G" if maze.is_solved_by(actions) else "X"]
+    for (row, column), mark in [*zip(maze.walk(actions), marks, strict=True), (maze.start, "S")]:
+        picture[row][column] = mark
+    return [*(" ".join(row) for row in picture), f"{label} {''.join(marks[:-1])}"]

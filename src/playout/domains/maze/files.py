@@ -1,5 +1,6 @@
-"""Maze files: a table with a row for each maze."""
+"""Maze files: a table with a row for each maze, or one of the original's pickles."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import polars as pl
 
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, default_start
-from playout.runtime.errors import brief
+from playout.domains.maze.pickles import is_pickle, read_pickle
+from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import read_table, write_table
+
+log = logging.getLogger(__name__)
 
 MAX_STEPS = 1000
 """The longest instruction, and the highest step limit."""
@@ -18,8 +22,22 @@ def write_mazes(path: Path, mazes: Sequence[Maze]) -> None:
     write_table(path, pl.DataFrame([vars(maze) for maze in mazes], infer_schema_length=None))
 
 
-def read_mazes(path: Path, tokens: int) -> list[Maze]:
-    """Read and check mazes whose instructions use the tokens 1 to `tokens`."""
+def read_mazes(path: Path, tokens: int, seed: int = 0) -> list[Maze]:
+    """Read and check mazes whose instructions use the tokens 1 to `tokens`. `seed` draws a pickle's."""
+    if not is_pickle(path):
+        return _read_table(path, tokens)
+    mazes, pathless = read_pickle(path, seed)
+    for maze in mazes:
+        if fault := _grid_fault(maze.grid) or _fault(maze, tokens):
+            raise InputError(f"{path}: maze {brief(maze.name)}: {fault}")
+    if not mazes:
+        raise InputError(f"{path} holds no maze with a path")
+    if pathless:
+        log.warning("%s: left out %d unsolvable mazes, which have no path to describe", path, pathless)
+    return mazes
+
+
+def _read_table(path: Path, tokens: int) -> list[Maze]:
     table = read_table(path, expect=["grid", "instruction"])
     columns: list[list[Any]] = [
         table.texts("name", optional=True).to_list(),
@@ -59,11 +77,12 @@ def _fault(maze: Maze, tokens: int) -> str | None:
         return f"the start {list(maze.start)} should be a free cell"
     if not 1 <= maze.limit <= MAX_STEPS:
         return f"the limit should be from 1 to {MAX_STEPS}, found {maze.limit}"
-    if not 1 <= len(maze.instruction) <= MAX_STEPS:
-        return f"the instruction should have 1 to {MAX_STEPS} tokens, found {len(maze.instruction)}"
-    if unknown := [token for token in maze.instruction if not 1 <= token <= tokens]:
-        return f"instruction tokens should be from 1 to {tokens}, found {unknown[0]}"
     for path in (maze.paths or []) + ([] if maze.gold is None else [maze.gold]):
         if not (set(path) <= {0, 1, 2, 3} and maze.is_solved_by(path)):
             return f"the path {path} does not end at the goal"
+    if not 1 <= len(maze.instruction) <= MAX_STEPS:
+        return f"the instruction should have 1 to {MAX_STEPS} tokens, found {len(maze.instruction)}"
+    if unknown := [token for token in maze.instruction if not 1 <= token <= tokens]:
+        hint = "; --tokens sets a new run's range" * (unknown[0] > 0)
+        return f"instruction tokens should be from 1 to {tokens}, found {unknown[0]}{hint}"
     return None

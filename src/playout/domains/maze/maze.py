@@ -42,6 +42,9 @@ class Maze:
         cells = self.walk(actions)
         return len(cells) == len(actions) + 1 and self.grid[cells[-1][0]][cells[-1][1]] == GOAL
 
+    def is_solvable(self) -> bool:
+        return bool(self.paths) or _distances(self.grid).get(self.start, self.limit + 1) <= self.limit
+
 
 def default_start(grid: Grid) -> Cell:
     return (len(grid) - 2) // 2, (len(grid[0]) - 2) // 2
@@ -59,19 +62,19 @@ def search_paths(grid: Grid, start: Cell, longest: int, count: int, rng: random.
     """
     distance = _distances(grid)
     found: list[list[int]] = []
-
-    def extend(cell: Cell, path: list[int], bound: int) -> None:
-        if distance[cell] == 0:
-            if len(path) == bound:
-                found.append(path)
-            return
-        for action in rng.sample(range(4), 4):
-            near = cell[0] + MOVES[action][0], cell[1] + MOVES[action][1]
-            if len(found) < count and len(path) + 1 + distance.get(near, bound) <= bound:
-                extend(near, [*path, action], bound)
-
     for length in range(distance.get(start, longest + 1), longest + 1):
-        extend(start, [], length)
+        pending: list[tuple[Cell, list[int]]] = [(start, [])]
+        while pending:
+            cell, path = pending.pop()
+            if distance[cell]:
+                for action in reversed(rng.sample(range(4), 4)):
+                    near = cell[0] + MOVES[action][0], cell[1] + MOVES[action][1]
+                    if len(path) + 1 + distance.get(near, length) <= length:
+                        pending.append((near, [*path, action]))
+            elif len(path) == length:
+                found.append(path)
+            if len(found) == count:
+                break
     return found
 
 

@@ -1,51 +1,98 @@
-"""A maze run: its mazes are generated once and kept in the run."""
+"""A maze run. It keeps its own copy of its mazes, so it needs no other file to be opened or resumed."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from playout.core.types import Episodes
 from playout.domains.maze.config import MazeConfig
+from playout.domains.maze.data import gather_mazes, read_playable
 from playout.domains.maze.draw import draw
-from playout.domains.maze.files import read_mazes, write_mazes
-from playout.domains.maze.generate import generate
-from playout.domains.maze.policy import RelativePolicy
-from playout.domains.maze.task import Mazes, MazeTask, stack, taken_paths
+from playout.domains.maze.files import write_mazes
+from playout.domains.maze.generate import SPLITS
+from playout.domains.maze.policy import NETWORKS
+from playout.domains.maze.task import (
+    Mazes,
+    MazeTask,
+    instructions,
+    joint_features,
+    load_mazes,
+    stack,
+    taken_paths,
+)
+from playout.engine.buffer_config import BUFFER_LEARNERS
+from playout.engine.buffer_job import BufferJob
 from playout.engine.setup import Setup
-from playout.runtime.seeds import derive_seed
+from playout.learn.buffers import Solutions
+from playout.runtime.errors import InputError
 
-_SPLITS = {"train": 240, "dev": 60, "test": 1000}
-_TOKENS = 4
+_TRAINING: dict[str, dict[str, Any]] = {
+    "relative": {"steps": 150, "learning_rate": 0.1},
+    "position": {"steps": 200, "learning_rate": 0.02},
+    "gru": {"steps": 400, "learning_rate": 0.01},
+    "original": {"steps": 2500, "learning_rate": 0.005},
+}
+_SAMPLES = 16
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
+    config = _resolved(config)
     if not data.exists():
-        for split, count in _SPLITS.items():
-            mazes = generate(count, split, derive_seed(config.seed, "mazes", split))
+        for split, mazes in gather_mazes(config).items():
             write_mazes(data / f"{split}.jsonl", mazes)
-    return config._resolved(
-        steps=150, learning_rate=0.1, samples_per_problem=0 if config.learner == "mml" else 16
-    )
+    return config
 
 
-def build(config: MazeConfig, data: Path) -> Setup:
-    train, dev, test = (_read(data / f"{split}.jsonl") for split in _SPLITS)
-    return Setup(
+def _resolved(config: MazeConfig) -> MazeConfig:
+    if config._tokens() < max(config.vocabulary):
+        raise InputError(
+            f"tokens should be at least the vocabulary's {max(config.vocabulary)}, found {config.tokens}"
+        )
+    keeps_buffers = config.learner in BUFFER_LEARNERS
+    if not keeps_buffers and (config.paths == "gold" or config.scorer):
+        raise InputError(f"{config.learner} learns from no given paths, so it cannot use gold or a scorer")
+    if config.scorer and config.paths != "all":
+        raise InputError(f"a scorer picks among all of a maze's paths, but paths is {config.paths!r}")
+    if config.learner == "merl":
+        config = config._with_defaults(dev_paths="none" if config.paths == "none" else "all")
+    elif config.dev_paths:
+        raise InputError(f"dev_paths is a setting of merl; it means nothing to {config.learner}")
+    given = keeps_buffers and config.paths != "none"
+    defaults = {
+        "samples_per_problem": 0 if given and config.learner != "raml" else _SAMPLES,
+        "auxiliary": "counts",
+    }
+    defaults |= {} if given else {"explore": config._exploration()}
+    return config._resolved(**_TRAINING[config.network], **defaults)
+
+
+def build(config: MazeConfig, data: Path) -> BufferJob[MazeConfig]:
+    tokens = config._tokens()
+    train, dev, test = (load_mazes(data / f"{split}.jsonl", tokens=tokens) for split in SPLITS)
+    setup = Setup(
         task=MazeTask(),
-        policy=RelativePolicy(_TOKENS),
+        policy=NETWORKS[config.network](tokens),
         train=train,
         dev=dev,
         test=test,
-        solutions=[maze.paths or [] for maze in train.source],
-        read=_read,
+        solutions=_solutions(train, config.paths),
+        dev_solutions=_solutions(dev, config.dev_paths),
+        context=instructions,
+        features=partial(joint_features, tokens=tokens),
+        read=lambda path: stack(read_playable(path, config)),
         show=_show,
         metrics=_metrics,
     )
+    return BufferJob(config, setup)
 
 
-def _read(path: Path) -> Mazes:
-    return stack(read_mazes(path, _TOKENS))
+def _solutions(mazes: Mazes, paths: str | None) -> Solutions | None:
+    if paths == "gold":
+        return [[maze.gold] if maze.gold else [] for maze in mazes.source]
+    return [maze.paths or [] for maze in mazes.source] if paths == "all" else None
 
 
 def _show(episodes: Episodes, row: int) -> str:
@@ -56,7 +103,10 @@ def _show(episodes: Episodes, row: int) -> str:
 
 
 def _metrics(episodes: Episodes) -> dict[str, Tensor]:
-    exact = [
-        torch.nan if maze.gold is None else float(maze.gold == path) for maze, path in taken_paths(episodes)
-    ]
-    return {"exact_match": episodes.rewards.new_tensor(exact)}
+    taken = taken_paths(episodes)
+    exact = [torch.nan if maze.gold is None else float(maze.gold == path) for maze, path in taken]
+    unsolvable = [not maze.is_solvable() for maze, _ in taken]
+    return {
+        "exact_match": episodes.rewards.new_tensor(exact),
+        "unsolvable": episodes.rewards.new_tensor(unsolvable),
+    }

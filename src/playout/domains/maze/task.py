@@ -1,6 +1,8 @@
 """The maze as a tensor task."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +10,9 @@ import torch
 from torch import Tensor
 
 from playout.core.types import Episodes, Step
-from playout.domains.maze.files import MAX_STEPS
+from playout.domains.maze.files import MAX_STEPS, read_mazes
 from playout.domains.maze.maze import FREE, GOAL, MOVES, TRAP, Maze
+from playout.learn.auxiliary import count_features
 
 
 class Mazes(NamedTuple):
@@ -35,6 +38,20 @@ def stack(mazes: Sequence[Maze]) -> Mazes:
         instruction[row, : len(maze.instruction)] = maze.instruction
     start, limit = torch.tensor([maze.start for maze in mazes]), torch.tensor([maze.limit for maze in mazes])
     return Mazes(torch.from_numpy(grid), start, limit, torch.from_numpy(instruction), list(mazes))
+
+
+def load_mazes(path: str | os.PathLike[str], *, tokens: int = 4, seed: int = 0) -> Mazes:
+    """A maze file as a batch of problems for `rollout`. `seed` draws the instructions of a pickle."""
+    return stack(read_mazes(Path(path), tokens, seed))
+
+
+def instructions(mazes: Mazes) -> Tensor:
+    return mazes.instruction
+
+
+def joint_features(episodes: Episodes, tokens: int = 4) -> Tensor:
+    """The features of each episode's moves and its instruction: [B, 272] for four tokens."""
+    return count_features(episodes, episodes.problems.instruction, len(MOVES), tokens)
 
 
 class _Walk(NamedTuple):

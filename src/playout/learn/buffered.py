@@ -1,0 +1,180 @@
+"""The learner for every objective over success buffers. `weights.py` holds the objectives.
+
+An update samples in search of more solutions, weighs each solution in its problems' buffers,
+and takes one step. The sum over a buffer is exact unless the settings ask for fewer terms.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from playout.core.batch import take
+from playout.core.choose import Greedy
+from playout.core.episodes import join
+from playout.core.rollout import rollout
+from playout.core.types import Episodes, Scores
+from playout.learn import weights
+from playout.learn.adam import AdamSettings
+from playout.learn.base import GradientLearner, Metrics, Practice, State
+from playout.learn.buffers import Replays, SuccessBuffers, sequences
+from playout.learn.weights import Candidates
+from playout.runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferSettings:
+    objective: Literal["iml", "raml", "mml", "mapo"]
+    samples: int = 0
+    """Episodes to sample for each problem in each update."""
+    add_greedy: bool = False
+    """Also try the policy's greedy episode for a place in the buffer."""
+    entropy: float = 0.0
+    raml_temperature: float = 0.2
+    buffer_draws: int | None = None
+    """Learn from this many draws from each buffer, in place of all of it."""
+    buffer_top: int | None = None
+    """Learn from only this many of each buffer's heaviest solutions."""
+
+
+class Lesson(NamedTuple):
+    """The episodes of an update, by problem."""
+
+    episodes: Episodes
+    buffered: Tensor
+    """Bool [B]. The others were sampled just now."""
+    preference: Tensor
+    """[B], the auxiliary reward."""
+
+    def candidates(self, logprobs: Tensor) -> Candidates:
+        episodes = self.episodes
+        return Candidates(episodes.problem, logprobs, episodes.returns, self.buffered, self.preference)
+
+
+class BufferLearner(GradientLearner):
+    """`prefer` gives an auxiliary reward, [B], from the rows of an update's problems and its episodes."""
+
+    def __init__(
+        self,
+        practice: Practice,
+        adam: AdamSettings,
+        settings: BufferSettings,
+        buffers: SuccessBuffers,
+        prefer: Callable[[Tensor, Episodes], Tensor] | None = None,
+    ) -> None:
+        super().__init__(practice, adam)
+        self.settings, self.buffers, self.prefer = settings, buffers, prefer
+        self.replays = Replays(practice, buffers)
+        if buffers.empty_share == 1 and not settings.samples:
+            raise InputError(
+                f"{settings.objective} was given no solution, so samples_per_problem should be 1 or more "
+                "to find some"
+            )
+
+    def update(self, rng: torch.Generator) -> Metrics:
+        rows = self.practice.rows(self.updates)
+        played = collect(self.replays, rows, self.settings.samples, self.settings.add_greedy, rng)
+        lesson = self._lesson(rows, played, rng)
+        metrics = {} if lesson is None else self._learn(lesson, rng)
+        return self.finish(played) | metrics | {"empty_buffers": self.buffers.empty_share}
+
+    def weigh(self, found: Candidates) -> Tensor:
+        match self.settings.objective:
+            case "iml":
+                return weights.iml(found)
+            case "raml":
+                return weights.raml(found, self.settings.raml_temperature)
+            case "mml":
+                return weights.mml(found)
+            case "mapo":
+                return weights.mapo(found, self.settings.samples)
+
+    @torch.no_grad()
+    def likelihoods(self, episodes: Episodes) -> Tensor:
+        """log π of each episode, [B]."""
+        parts = [self.practice.policy.score(part).logprobs for _, part in self.micro_batches(episodes)]
+        return torch.cat(parts).sum(1)
+
+    def _lesson(self, rows: Tensor, played: Episodes | None, rng: torch.Generator) -> Lesson | None:
+        episodes = self.replays(rows, rng)
+        if episodes is None:
+            return None
+        buffered = torch.ones_like(episodes.truncated)
+        if played is not None and len(outside := self._outside(rows, played)):
+            both = join([episodes, outside], episodes.problems)
+            problem, order = torch.cat([episodes.problem, outside.problem]).sort(stable=True)
+            episodes, buffered = replace(both.select(order), problem=problem), order < len(episodes)
+        preference = self.prefer(rows, episodes) if self.prefer else torch.zeros_like(episodes.bootstrap)
+        return Lesson(episodes, buffered, preference)
+
+    def _outside(self, rows: Tensor, played: Episodes) -> Episodes:
+        """The samples outside the buffers that the objective gives weight: for RAML, each distinct one."""
+        objective = self.settings.objective
+        paid = (played.returns != 0) & (objective == "mapo")
+        played = played.select((paid | (objective == "raml")).nonzero()[:, 0])
+        buffers = [self.buffers.solutions[row] for row in rows.tolist()]
+        samples = enumerate(zip(played.problem.tolist(), sequences(played), strict=True))
+        kept = {
+            (problem, actions) if objective == "raml" else index: index
+            for index, (problem, actions) in samples
+            if actions not in buffers[problem]
+        }
+        return played.select(played.problem.new_tensor([*kept.values()]))
+
+    def _learn(self, lesson: Lesson, rng: torch.Generator) -> Metrics:
+        settings, episodes, metrics = self.settings, lesson.episodes, {}
+        problems = len(episodes.problem.unique())
+
+        @torch.no_grad()
+        def weigh(logprobs: Tensor) -> Tensor:
+            found = lesson.candidates(logprobs)
+            total = (logprobs.exp() * found.buffered).sum().item()
+            metrics["buffer_probability"], chosen = total / problems, self.weigh(found)
+            if settings.buffer_top:
+                chosen = weights.heaviest(found, chosen, settings.buffer_top)
+            return (
+                weights.drawn(found, chosen, settings.buffer_draws, rng) if settings.buffer_draws else chosen
+            )
+
+        # The weights come from the pass that learns, unless that sees only a part of the episodes.
+        known: Tensor | None = None
+        if settings.buffer_top or settings.buffer_draws or self.adam.settings.micro_batch:
+            known = weigh(self.likelihoods(episodes))
+            if settings.buffer_top or settings.buffer_draws:
+                used = known.nonzero()[:, 0]
+                episodes, known = episodes.select(used), known[used]
+
+        def terms(scores: Scores, rows: Tensor) -> dict[str, Tensor]:
+            weight = weigh(scores.logprobs.sum(1)) if known is None else known[rows]
+            found = {"loss/policy": -weight[:, None] * scores.logprobs, "entropy": scores.entropy.detach()}
+            return found | {"loss/entropy": -settings.entropy * scores.entropy} if settings.entropy else found
+
+        learned = self.descend(episodes, terms, problems)
+        return metrics | learned
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "buffers": self.buffers.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.buffers.load_state_dict(state["buffers"])
+        self.replays.forget()
+
+
+def collect(
+    replays: Replays, rows: Tensor, samples: int, greedy: bool, rng: torch.Generator
+) -> Episodes | None:
+    """Play the problems `rows` and buffer the successes. Return the sampled episodes, if there are any."""
+    practice, played = replays.practice, None
+    if greedy:
+        problems = take(practice.problems, rows)
+        best = rollout(
+            practice.task, practice.policy, problems, rng=rng, choose=Greedy(), reward=practice.reward
+        )
+        replays.buffers.add(rows, best)
+    if samples:
+        played = practice.play(rows, samples, rng)
+        replays.buffers.add(rows, played)
+    return played
