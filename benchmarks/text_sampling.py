@@ -13,22 +13,23 @@ import torch
 from _timing import median_seconds, print_table
 
 from playout import Episodes, Sample, rollout
-from playout.domains.text.models import load_model
+from playout.domains.text.models import Source
 from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.prompts import Query, encode, read_prompts
+from playout.domains.text.prompts import Prompt, read_prompts
+from playout.domains.text.queries import Framing, Query
 from playout.domains.text.task import TextTask
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, QUERY, RESPONSE = 32, 16, 24
 
 
-def load(name: str, prompts: list[str], length: int) -> tuple[LanguagePolicy, list[Query]]:
-    model, tokenizer = load_model(name, torch.device("cpu"))
-    queries = [query for query in encode(prompts, tokenizer, None) if len(query.tokens) >= length]
-    return LanguagePolicy(model.requires_grad_(False)), [Query("", q.tokens[:length]) for q in queries]
+def load(name: str, prompts: list[Prompt], length: int) -> tuple[LanguagePolicy, list[Query]]:
+    model, tokenizer = Source(name).causal(), Source(name).tokenizer()
+    queries = [query for query in Framing().encode(prompts, tokenizer) if len(query.tokens) >= length]
+    return LanguagePolicy(model.requires_grad_(False)), [Query(q.tokens[:length]) for q in queries]
 
 
-def speed(name: str, prompts: list[str], samples: int, threads: int) -> list[object]:
+def speed(name: str, prompts: list[Prompt], samples: int, threads: int) -> list[object]:
     torch.set_num_threads(threads)
     policy, queries = load(name, prompts, QUERY)
     queries = queries[: BATCH // samples]
@@ -57,13 +58,13 @@ def speed(name: str, prompts: list[str], samples: int, threads: int) -> list[obj
 
 
 @torch.no_grad()
-def errors(name: str, prompts: list[str], temperatures: list[float]) -> Iterator[list[str]]:
+def errors(name: str, prompts: list[Prompt], temperatures: list[float]) -> Iterator[list[str]]:
     """The largest difference from an unpadded, uncached pass, over 32 queries of 1 to 32 tokens.
 
     A second row gives that pass's own rounding error, against the same model in double precision.
     """
     policy, queries = load(name, prompts, BATCH)
-    queries = [Query("", query.tokens[: row + 1]) for row, query in enumerate(queries[:BATCH])]
+    queries = [Query(query.tokens[: row + 1]) for row, query in enumerate(queries[:BATCH])]
     models = policy.model, copy.deepcopy(policy.model).double()
     sampled, rounding = [f"{name}: sampled against plain"], [f"{name}: plain against float64"]
     for temperature in temperatures:

@@ -1,31 +1,24 @@
 """From a run folder back to its settings and its job, running no code that the user has not agreed to."""
 
 from collections.abc import Sequence
-from dataclasses import MISSING, fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import nn
 
 from playout.core.context import limited_threads, seeded_globals, without_dropout
 from playout.domains.registry import config_type, find_domain
 from playout.engine.config import LearnConfig, RunConfig
 from playout.engine.job import Job, RolloutJob
-from playout.engine.storage import load_state, load_weights
-from playout.runtime.config import read_config
+from playout.engine.storage import load_selected, require_selected
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
 from playout.runtime.seeds import derive_seed
 
 
 def stored_config(folder: RunFolder) -> RunConfig:
-    kind = config_type(folder.read()["domain"])
-    values = read_config(folder.config, kind)
-    for field in fields(kind):
-        if field.name not in values and field.default is MISSING:
-            raise InputError(f"{folder.config} is damaged: it has no {field.name}")
-    return kind(**values)
+    return folder.settings(config_type(folder.read()["domain"]))
 
 
 def with_consent(
@@ -63,16 +56,9 @@ def settle(job: Job[Any], folder: RunFolder) -> None:
 
 def open_trained(folder: RunFolder, config: RunConfig, device: torch.device) -> Job[Any]:
     """The run's job, with the weights that it selected."""
-    if not folder.policy.exists():
-        raise InputError(f"{folder.path} has no policy yet; run: playout resume {folder.path}")
+    require_selected(folder)
     job = build(folder.read()["domain"], config, folder, device)
     for name, phase in job.phases.items():
         load_selected(phase.module, folder.phase(name))
     load_selected(job.module, folder)
     return job
-
-
-def load_selected(module: nn.Module, folder: RunFolder) -> None:
-    if not folder.policy.exists():
-        raise InputError(f"{folder.path} is damaged: it has no {folder.policy.relative_to(folder.path)}")
-    load_weights(module, load_state(folder.policy, "policy"), folder.policy)

@@ -9,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from playout.api.opening import build, load_selected, open_trained, settle, stored_config, with_consent
+from playout.api.opening import build, open_trained, settle, stored_config, with_consent
 from playout.api.run import Run
 from playout.core.context import limited_threads, pick_device, seeded_globals
 from playout.domains.registry import domain_of, find_domain
 from playout.engine import loop
 from playout.engine.config import RunConfig
 from playout.engine.job import Job, Phase
+from playout.engine.storage import load_selected
 from playout.learn.base import Learner
 from playout.report.page import write_report
 from playout.runtime.config import checked, to_toml

@@ -1,11 +1,18 @@
 """The commands for language models."""
 
+import json
 import logging
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from playout.cli.command import Command, TableOptions
+from tyro.conf import Positional, arg
+
+from playout.cli.command import Command, TableOptions, TrustOptions, training
+from playout.cli.parsing import Options
 from playout.cli.printing import print_samples
-from playout.domains.text import TextSampleConfig
+from playout.domains.text import RewardConfig, TextConfig, TextSampleConfig, export
+from playout.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from playout.engine.play import Player
@@ -13,7 +20,37 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _sample(config: TextSampleConfig, options: TableOptions) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _Sample(TableOptions, TrustOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Export(Options):
+    """Write a text run's policy as an ordinary Hugging Face model, with any adapters merged in."""
+
+    run: Annotated[Positional[Path], arg(metavar="RUN")]
+    """A run of `playout text train`."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model, if it has any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExportConfig:
+    out: Path
+    """A new folder for the model."""
+
+
+def _export(config: _ExportConfig, options: _Export) -> None:
+    export(options.run, config.out, trust_remote_code=options.trust_remote_code)
+    print(
+        json.dumps({"out": str(config.out)})
+        if options.json
+        else printable(f"Wrote the model to {config.out}")
+    )
+
+
+def _sample(config: TextSampleConfig, options: _Sample) -> None:
     from playout.domains.text.sampling import make_player
 
     def start() -> "Player":
@@ -27,5 +64,8 @@ def _sample(config: TextSampleConfig, options: TableOptions) -> None:
 
 
 COMMANDS = {
-    "text sample": Command("continue prompts with a language model", TextSampleConfig, TableOptions, _sample),
+    "text reward": training("fit a reward model to human labels", RewardConfig),
+    "text train": training("tune a language model against a reward", TextConfig),
+    "text sample": Command("continue prompts with a language model", TextSampleConfig, _Sample, _sample),
+    "text export": Command("write a tuned model for plain transformers", _ExportConfig, _Export, _export),
 }

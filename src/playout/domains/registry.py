@@ -24,6 +24,8 @@ class Kind(NamedTuple):
 KINDS = {
     "custom": Kind("custom", "TaskConfig"),
     "gym": Kind("gym", "GymConfig", needs=("gymnasium",)),
+    "text": Kind("text", "TextConfig", needs=("transformers",)),
+    "text-reward": Kind("text", "RewardConfig", "reward_setup", needs=("transformers",)),
     "maze": Kind("maze", "MazeConfig"),
 }
 """By the name that a run stores as its domain."""

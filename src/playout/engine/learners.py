@@ -50,6 +50,17 @@ def make_learner(config: LearnConfig, setup: Setup) -> Learner:
     if config.kl_coef:
         reference = copy.deepcopy(setup._policy)
         kl = KLPenalty(reference=reference.score, coefficient=config.kl_coef, target=config.kl_target)
+    return on_policy_learner(config, practice, adam, kl, scale_rewards=True)
+
+
+def on_policy_learner(
+    config: LearnConfig,
+    practice: Practice,
+    adam: AdamSettings,
+    kl: KLPenalty | None,
+    *,
+    scale_rewards: bool = False,
+) -> Learner:
     if config.learner == "ppo":
-        return PPO(practice, adam, settings_of(config, PPOSettings, scale_rewards=True), kl)
+        return PPO(practice, adam, settings_of(config, PPOSettings, scale_rewards=scale_rewards), kl)
     return GroupReinforce(practice, adam, settings_of(config, GroupSettings, method=config.learner), kl)

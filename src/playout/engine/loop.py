@@ -20,7 +20,7 @@ from playout.engine.evaluation import Evaluation
 from playout.engine.metrics import MetricsLog
 from playout.engine.storage import check_weights, copy_weights, load_checkpoint, save_checkpoint, save_state
 from playout.learn.base import Learner, Metrics
-from playout.runtime.errors import InputError, NonFiniteError
+from playout.runtime.errors import InputError, NonFiniteError, RewardError
 from playout.runtime.folder import RunFolder
 from playout.runtime.signals import deferred_interrupt
 from playout.runtime.terminal import progress
@@ -107,10 +107,10 @@ def train(
                     checkpoint()
                 if stopping:
                     raise KeyboardInterrupt
-        except NonFiniteError as error:
+        except (NonFiniteError, RewardError) as error:
             kept = folder.read().get("step")
             rest = "" if kept is None else f" The checkpoint of update {kept} is kept in {folder.path}."
-            raise NonFiniteError(f"training stopped at update {now.step}: {error}.{rest}") from error
+            raise type(error)(f"training stopped at update {now.step}: {error}.{rest}") from error
     if now.step < steps:
         log.info("the dev return has reached %g, so training ends at update %d", config.stop_at, now.step)
 

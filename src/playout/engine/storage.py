@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from playout.learn.base import State
 from playout.runtime.errors import InputError, NonFiniteError
 from playout.runtime.files import atomic
+from playout.runtime.folder import RunFolder
 from playout.runtime.version import FORMATS, check_format
 
 log = logging.getLogger(__name__)
@@ -80,11 +81,18 @@ def check_weights(policy: nn.Module) -> None:
             raise NonFiniteError(f"the weights of {name} are not finite")
 
 
-def load_weights(policy: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
+def require_selected(folder: RunFolder) -> None:
+    if not folder.policy.exists():
+        raise InputError(f"{folder.path} has no policy yet; run: playout resume {folder.path}")
+
+
+def load_selected(module: nn.Module, folder: RunFolder) -> None:
+    """Give `module` the weights that a run or a phase has selected."""
+    require_selected(folder)
     try:
-        policy.load_state_dict(weights)
+        module.load_state_dict(load_state(folder.policy, "policy"))
     except RuntimeError as error:
-        raise InputError(f"{source} does not fit the policy: {' '.join(str(error).split())}") from None
+        raise InputError(f"{folder.policy} does not fit the policy: {' '.join(str(error).split())}") from None
 
 
 def save_checkpoint(folder: Path, step: int, state: State) -> None:

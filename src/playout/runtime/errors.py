@@ -17,6 +17,10 @@ class NonFiniteError(PlayoutError, ArithmeticError):
     """A NaN or an infinity turned up where going on would ruin the policy."""
 
 
+class RewardError(PlayoutError):
+    """A user's reward function or verifier raised. The message names what it was judging."""
+
+
 def brief(value: object) -> str:
     """A repr short enough for an error message."""
     short = reprlib.Repr()

@@ -1,5 +1,6 @@
 """The run folder: where each file lies, how a run comes into being, and its manifest."""
 
+import dataclasses
 import importlib.metadata
 import importlib.util
 import platform
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from playout.runtime.config import C, read_config
 from playout.runtime.errors import InputError
 from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.runtime.version import __version__
@@ -71,6 +73,14 @@ class RunFolder:
             if not isinstance(fields.get(key), kind):
                 raise InputError(f"{self.manifest} is damaged: it has no {key}")
         return fields
+
+    def settings(self, kind: type[C]) -> C:
+        """The run's config, which is a `kind`."""
+        values = read_config(self.config, kind)
+        for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+            if field.name not in values and field.default is dataclasses.MISSING:
+                raise InputError(f"{self.config} is damaged: it has no {field.name}")
+        return kind(**values)
 
     def start(self, domain: str, inputs: dict[str, str]) -> None:
         """Write the first manifest. `inputs` maps each thing the run learns from to its hash."""

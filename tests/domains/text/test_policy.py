@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout import InputError, Sample, check_policy, rollout
 from playout.core.context import generator, seeded_globals
-from playout.domains.text import policy as policy_module
+from playout.domains.text import head, packing
+from playout.domains.text.adapters import Adapters, Unadapted
 from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.prompts import Query
+from playout.domains.text.queries import Query
 from playout.domains.text.task import TextTask
 from playout.learn.adam import AdamSettings
 from playout.learn.base import Practice
@@ -18,7 +20,7 @@ from playout.learn.group import GroupReinforce, GroupSettings
 from playout.learn.on_policy import KLPenalty
 from playout.learn.ppo import PPO, PPOSettings
 
-QUERIES = [Query("", tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
+QUERIES = [Query(tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
 FAMILIES = {
     "gpt2": {},
@@ -31,6 +33,12 @@ FAMILIES = {
     "mamba": {},
     "openai-gpt": {},
 }
+
+
+@pytest.fixture(autouse=True)
+def _every_matrix_takes_the_fast_path(monkeypatch):
+    monkeypatch.setattr(packing, "_SMALL", 0)
+    monkeypatch.setattr(packing, "_TILE", 40)
 
 
 def tiny(family):
@@ -89,16 +97,75 @@ def test_packed_weights_follow_the_real_ones_and_leave_the_model_as_it_was(rng, 
         assert_plain(each.model, rollout(TextTask(4), each, QUERIES, rng=rng))
 
 
-def test_scoring_in_chunks_gives_the_same_gradient(monkeypatch, rng):
-    policy = LanguagePolicy(tiny("llama"), value_head=True)
-    episodes = rollout(TextTask(5, [1]), policy, QUERIES, samples=3, rng=rng)
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "openai-gpt"])
+@pytest.mark.parametrize("tuned", ["all weights", "all with an entropy bonus", "adapters"])
+def test_scoring_has_the_gradient_of_a_plain_pass(monkeypatch, rng, family, tuned):
+    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 7 * 12)
+    model, bonus = tiny(family), 0.3 * ("entropy" in tuned)
+    if tuned == "adapters":
+        Adapters(model, rank=2)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.data += 0.1 * torch.randn(weight.shape, generator=rng)
+    policy = LanguagePolicy(model, entropy_gradient=bool(bonus))
+    assert policy.linear_head == (family != "gemma2")
+    episodes = rollout(TextTask(5, [1]), policy, QUERIES, samples=3, choose=Sample(0.7), rng=rng)
+    episodes = episodes.select(torch.tensor([7, 0, 4, 3, 8]))
 
-    def gradients():
-        return torch.autograd.grad(sum(policy.score(episodes)).sum(), [*policy.parameters()])
+    plain = 0
+    for row, length in enumerate(episodes.lengths):
+        query, response = QUERIES[episodes.problem[row]].tokens, episodes.actions[row, :length]
+        logits = model(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
+        chances = torch.distributions.Categorical(logits=logits / 0.7)
+        plain += (row + 1) * (chances.log_prob(response) + bonus * chances.entropy()).sum()
+    scores = policy.score(episodes)
+    fast = (torch.arange(1, 6)[:, None] * (scores.logprobs + bonus * scores.entropy)).sum()
+    torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-4)
+    found, expected = (torch.autograd.grad(total, weights) for total in (fast, plain))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
 
-    whole = gradients()
-    monkeypatch.setattr(policy_module, "_LOGITS_AT_ONCE", 2 * 5 * 12)
-    torch.testing.assert_close(gradients(), whole, atol=1e-4, rtol=1e-4)
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_batchs_logits_never_exist_together(monkeypatch, rng, rank):
+    class Largest(TorchDispatchMode):
+        rows = 0
+
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (12,) and result.is_floating_point():
+                self.rows = max(self.rows, result.numel() // 12)
+            return result
+
+    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 20 * 12)
+    model = tiny("gpt2")
+    if rank:
+        Adapters(model, rank)
+    policy = LanguagePolicy(model, entropy_gradient=False)
+    episodes = rollout(TextTask(8), policy, QUERIES, samples=10, rng=rng)
+    kept = []
+    with Largest() as largest:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+            total = policy.score(episodes).logprobs.sum()
+        total.backward()
+    assert largest.rows == 20  # of the 240 steps
+    assert kept
+    assert (20, 12) not in kept
+
+
+def test_the_initial_policy_is_the_adapted_one_with_its_adapters_off(rng):
+    model = tiny("gpt2")
+    original, adapters = copy.deepcopy(model).eval(), Adapters(model, rank=2)
+    policy = LanguagePolicy(model)
+    initial, weights = Unadapted(policy, adapters), [w for w in model.parameters() if w.requires_grad]
+    for _ in range(2):
+        for weight in weights:
+            weight.data += torch.randn(weight.shape, generator=rng)
+        assert_plain(original, rollout(TextTask(4), initial, QUERIES, samples=2, rng=rng))
+        episodes = rollout(TextTask(4), policy, QUERIES, rng=rng)
+        assert_plain(model, episodes)
+        with torch.no_grad():
+            assert (initial.score(episodes).logprobs - episodes.logprobs).abs().max() > 0.1
+    assert [w for w in model.parameters() if w.requires_grad] == weights
 
 
 @pytest.mark.parametrize("name", ["ppo", "rloo", "grpo"])

@@ -141,7 +141,7 @@ def test_endless_sampling_ends_quietly(small, prompts, ending, status):
 
 def test_a_text_file_has_a_prompt_on_each_line(caplog):
     Path("a.txt").write_bytes(' one \r\n\r\n"two", 2\u2028b\r\n'.encode("utf-16"))
-    assert read_prompts(Path("a.txt")) == [" one ", '"two", 2\u2028b']
+    assert [prompt.text for prompt in read_prompts(Path("a.txt"))] == [" one ", '"two", 2\u2028b']
     assert "blank lines skipped: 1" in caplog.text
 
 

@@ -1,13 +1,16 @@
-"""Hugging Face causal language models."""
+"""Hugging Face language models: reward models from labels, tuning against a reward, and sampling."""
 
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from playout.domains.text.config import TextSampleConfig
+from playout.domains.text.config import RewardConfig, TextConfig, TextSampleConfig
+from playout.runtime.errors import InputError, require_extra
 
 if TYPE_CHECKING:
     import polars as pl
 
-__all__ = ["TextSampleConfig", "sample"]
+__all__ = ["RewardConfig", "TextConfig", "TextSampleConfig", "export", "sample", "score"]
 
 
 def sample(config: TextSampleConfig) -> "pl.DataFrame":
@@ -15,3 +18,28 @@ def sample(config: TextSampleConfig) -> "pl.DataFrame":
     from playout.domains.text.sampling import make_player
 
     return make_player(config).table()
+
+
+def export(
+    run: str | os.PathLike[str], out: str | os.PathLike[str], *, trust_remote_code: bool = False
+) -> None:
+    """Write a text run's policy to the new folder `out` as an ordinary model, with any adapters merged in."""
+    require_extra("transformers", "text")
+    from playout.domains.text.tuned import export_merged
+
+    export_merged(run, out, trust_remote_code)
+
+
+def score(
+    reward: str | os.PathLike[str], queries: Sequence[str], responses: Sequence[str], *, device: str = "auto"
+) -> list[float]:
+    """What `reward`, named as for `playout text train --reward`, gives each response."""
+    require_extra("transformers", "text")
+    from playout.core.context import pick_device
+    from playout.domains.text.judges import load_judge
+    from playout.domains.text.prompts import Prompt
+
+    if isinstance(responses, str) or len(queries) != len(responses) or not responses:
+        raise InputError("expected a list of one or more responses, and a list with a query for each")
+    judge = load_judge(os.fspath(reward), pick_device(device))
+    return judge([Prompt(query, {}) for query in queries], responses).tolist()

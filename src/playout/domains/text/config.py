@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.config import PlayConfig
-from playout.runtime.config import Count
+from playout.engine.config import LearnConfig, PlayConfig, RunConfig
+from playout.runtime.config import Count, Natural, NonNegative, Positive
+from playout.runtime.objects import names_object
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class TextSampleConfig(PlayConfig):
     """
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
-    """A name on the Hugging Face hub, or a folder."""
+    """A name on the Hugging Face hub, a folder, or a run of `playout text train`."""
     prompts: Path
     """A text file with a prompt on each line, or a table with a column named prompt or text."""
     query_length: Count | None = None
@@ -25,6 +26,154 @@ class TextSampleConfig(PlayConfig):
     """Tokens in each response."""
     stop_at_eos: bool = False
     """End a response early at the model's end-of-text token."""
+    chat: bool = False
+    """Put each prompt in the model's chat template, as a user's message."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model, if it has any."""
     device: str = "auto"
     """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
     batch_size: Count = 32
+
+    def _code(self) -> dict[str, str]:
+        return {"model": self.model} if self.trust_remote_code else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig(LearnConfig):
+    """Tune a Hugging Face causal language model to earn a reward while staying close to what it was.
+
+    A setting left as None comes from the preset, if there is one, or else suits the learner.
+    """
+
+    model: str
+    """A name on the Hugging Face hub, or a folder."""
+    prompts: Path
+    """A text file with a prompt on each line, or a table with a column named prompt or text."""
+    reward: str
+    """A run of `playout text reward`, a Hugging Face classifier, or a function as MODULE:NAME."""
+    test_prompts: Path | None = None
+    """The prompts to report on. By default a tenth of the others, and at most 256, are held out."""
+    preset: Literal["books", "cnndm", "tldr"] | None = None
+    """A task of Ziegler et al. 2019."""
+
+    query_length: Count | None = None
+    """Keep this many tokens of each prompt. By default, all that the model has room for."""
+    response_length: Count | None = None
+    """The most tokens in a response (24)."""
+    temperature: Positive | None = None
+    """The temperature that responses are drawn and scored at (1)."""
+    prefix: str | None = None
+    """Text before each query, which the policy sees and the reward does not."""
+    suffix: str | None = None
+    """Text after each query, likewise."""
+    start_text: str | None = None
+    """One token. A query starts after the first, and prompts without it are skipped."""
+    end_text: str | None = None
+    """One token. A query ends on the last, and prompts without it are skipped."""
+    truncate_text: str | None = None
+    """One token. A response is judged up to the first, and gets the penalty if it has none."""
+    truncate_after: Natural | None = None
+    """The 0-based place in a response from which that token counts (0)."""
+    penalty: float | None = None
+    """The reward of a response without that token (-1)."""
+    stop_at_eos: bool = False
+    """End a response early at the model's end-of-text token."""
+    chat: bool = False
+    """Put each prompt in the model's chat template, as a user's message."""
+
+    reward_label: str | None = None
+    """The class that a classifier rewards. By default, the positive one."""
+    reward_reads: Literal["response", "both"] | None = None
+    """What a model judges. By default both, unless it has classes or its labels had no prompts."""
+    reward_scale: float = 1.0
+    """Multiplies the reward."""
+
+    learner: Literal["ppo", "rloo", "grpo"] = "rloo"
+    lora_rank: Natural = 8
+    """The rank of the LoRA adapters, or 0 to train all the weights."""
+    batch_size: Count | None = None  # type: ignore[assignment]
+    """Prompts in each update."""
+    micro_batch: Count = 32
+    """The most episodes to sample or score at once, which bounds the memory."""
+    kl_horizon: Count | None = None
+    """The episodes in which the KL cost may change by a fifth."""
+    value_weight: NonNegative | None = None
+    """Weight of the value loss (ppo)."""
+    value_clip: Positive | None = None
+    """How far a value may move in one update and still pay (ppo)."""
+    whiten_rewards: bool | None = None
+    """Give each minibatch's rewards unit variance, keeping their mean (ppo)."""
+    adam_epsilon: Positive = 1e-5
+    """Adam's epsilon, applied as TensorFlow 1 did."""
+    max_grad_norm: NonNegative | None = None
+    """Clip the gradient to this norm, or 0 not to."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the models, if they have any."""
+    eval_every: Count = 25
+    threads: Natural = 0
+
+    def _code(self) -> dict[str, str]:
+        named = {"model": self.model, "reward": self.reward}
+        return {
+            key: x
+            for key, x in named.items()
+            if self.trust_remote_code or (key == "reward" and names_object(x))
+        }
+
+    def _learners(self) -> dict[str, dict[str, object]]:
+        learners = super()._learners()
+        own = {"value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True}
+        return learners | {"ppo": learners["ppo"] | own}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(RunConfig):
+    """Fit a reward model to labels: best of N, chosen and rejected, comparisons or ratings.
+
+    The kind of label is told from the columns. Without --steps, training makes --epochs passes.
+    """
+
+    labels: Annotated[Positional[Path], arg(metavar="LABELS")]
+    """A table of labels."""
+    model: str = "distilbert/distilbert-base-uncased"
+    """The causal or encoder model to start from: a name on the Hugging Face hub, or a folder."""
+    test_labels: Path | None = None
+    """The labels to report on. By default a tenth of the others, and at most 1,000, are held out."""
+    max_labels: Count | None = None
+    """Use only this many labels from the start of the file."""
+    label_tokenizer: str | None = None
+    """The tokeniser of labels that are token ids. By default, GPT-2's."""
+    max_length: Count | None = None
+    """Read only the last this many tokens of a text. By default, all that the model has room for."""
+
+    policy: str | None = None
+    """The model whose samples get rewards of mean 0 and deviation 1. By default --model, if it is causal."""
+    prompts: Path | None = None
+    """The prompts for those samples. By default, those of the labels."""
+    normalize_samples: Count = 256
+    """How many samples. With no policy, they are the labels' own texts."""
+    response_length: Count = 24
+    """Tokens in each of them."""
+    temperature: Positive = 1.0
+    """The temperature that they are drawn at."""
+
+    lora_rank: Natural = 0
+    """The rank of LoRA adapters, or 0 to train all the weights."""
+    batch_size: Count = 32
+    """Labels in each update."""
+    micro_batch: Count = 32
+    """The most labels to score at once, which bounds the memory."""
+    epochs: Count = 1
+    """Passes over the labels."""
+    learning_rate: Positive | None = None
+    """Adam's first step size, which falls to 0 (5e-5, or 1e-3 with LoRA)."""
+    adam_epsilon: Positive = 1e-5
+    """Adam's epsilon, applied as TensorFlow 1 did."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the models, if they have any."""
+    eval_every: Count = 100
+    checkpoint_every: Count = 100
+    threads: Natural = 0
+
+    def _code(self) -> dict[str, str]:
+        return {"model": self.model} if self.trust_remote_code else {}

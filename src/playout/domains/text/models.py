@@ -1,47 +1,98 @@
-"""Loading a model and its tokeniser. No code that comes with a model is ever run."""
+"""Loading models and tokenisers. Code that comes with a model runs only if it is trusted."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
 
-
-def load_model(name: str, device: torch.device) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """In single precision: in half, a cached step and a full pass disagree by too much to learn from."""
-    if RunFolder(Path(name)).manifest.exists():
-        domain = RunFolder(Path(name)).read()["domain"]
-        raise InputError(f"{name} is a {domain} run, with no language model; try: playout sample {name}")
-    try:
-        with _quiet():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub, the network and each file format have their own kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot load {name!r} as a causal language model from a folder or the Hugging Face hub: {reason}"
-        ) from error
-    model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{name} is not a whole causal language model: it has no weights for {missing[0]}")
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"{name} has no tokenizer files; save its tokenizer into the same folder")
-    return model.to(device), tokenizer
+_NO_LIMIT = 10**9  # a tokeniser that has none reports a number above this
 
 
-def context_length(model: PreTrainedModel) -> int | None:
-    """The most tokens that `model` can attend to, if it says."""
-    config = model.config.get_text_config()
-    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return length if length and length > 0 else None
+@dataclass(frozen=True)
+class Source:
+    """A name on the Hugging Face hub, or a folder.
+
+    Models load in single precision: in half, a cached step and a full pass disagree too much to learn from.
+    """
+
+    name: str
+    trusted: bool = False
+
+    def causal(self) -> PreTrainedModel:
+        return self._model(AutoModelForCausalLM, "causal language model")
+
+    def classifier(self) -> PreTrainedModel:
+        return self._model(AutoModelForSequenceClassification, "text classifier")
+
+    def trunk(self) -> PreTrainedModel:
+        """Without any head."""
+        return self._model(AutoModel, "causal or encoder model")
+
+    def config(self) -> PreTrainedConfig:
+        return self._load(AutoConfig, "model")
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = self._load(AutoTokenizer, "model with a tokenizer")
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise InputError(f"{self.name} has no tokenizer files; save its tokenizer into the same folder")
+        return tokenizer
+
+    def _model(self, loader: Any, kind: str) -> PreTrainedModel:
+        model, loading = self._load(loader, kind, dtype=torch.float32, output_loading_info=True)
+        unused = "pooler." if loader is AutoModel else ()
+        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unused)):
+            raise InputError(f"{self.name} is not a whole {kind}: it has no weights for {missing[0]}")
+        if model.config.is_encoder_decoder and loader is AutoModel:
+            return model.get_encoder()
+        return model
+
+    def _load(self, loader: Any, kind: str, **options: Any) -> Any:
+        if (folder := RunFolder(Path(self.name))).manifest.exists():
+            domain = folder.read()["domain"]
+            hint = "; `playout text export` makes a model of it" if domain == "text" else ""
+            raise InputError(f"{self.name} is a {domain} run, not a {kind}{hint}")
+        try:
+            with quiet():
+                return loader.from_pretrained(self.name, trust_remote_code=self.trusted, **options)
+        except Exception as error:  # the hub, the network and each file format have their own kinds
+            reason = str(error).strip().partition("\n")[0]
+            if "trust_remote_code" in str(error):
+                reason = "it comes with custom code. If you trust that, add --trust-remote-code."
+            raise InputError(
+                f"cannot load {self.name!r} as a {kind} from a folder or the Hugging Face hub: {reason}"
+            ) from error
+
+
+def lasting(name: str) -> str:
+    """A name for a model that holds from any working folder."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def context_length(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> int | None:
+    """The most tokens that a model can attend to, if it or its `tokenizer` says."""
+    text = config.get_text_config()
+    limits = [getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)]
+    limits.append(tokenizer.model_max_length if tokenizer is not None else None)
+    return min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -50,9 +101,16 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> li
     return sorted(token for token in found if token is not None)
 
 
+def weights_hash(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(weight.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the loader's own bar and report. What matters in them is checked here."""
+def quiet() -> Iterator[None]:
+    """Hide the library's own bars and reports. What matters in them is checked here."""
     control = transformers.utils.logging
     verbosity, bars = control.get_verbosity(), control.is_progress_bar_enabled()
     control.set_verbosity_error()

@@ -1,37 +1,40 @@
-"""From a file of prompts to the queries that a model sees."""
+"""Files of prompts."""
 
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
+from playout.domains.text.chat import Text, read_texts
 from playout.runtime.errors import InputError
+from playout.runtime.files import write_text
 from playout.runtime.tables import read_table, table_format
 from playout.runtime.text import read_text
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
-
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("prompt", "text")
-_CHUNK = 1024
+_COLUMNS = ("prompt", "text", "query", "messages")
 
 
-class Query(NamedTuple):
-    text: str
-    tokens: list[int]
-    """At least one, and no padding."""
+class Prompt(NamedTuple):
+    text: Text
+    columns: dict[str, Any]
+    """The rest of its row, which a reward function may read."""
 
 
-def read_prompts(path: Path) -> list[str]:
+def read_prompts(path: Path) -> list[Prompt]:
     if table_format(path):
         table = read_table(path, expect=_COLUMNS)
-        name = table.find(*_COLUMNS)
+        name = next((name for name in _COLUMNS if name in table), None) or table.find(*_COLUMNS[:2])
         # CSV cannot tell an empty prompt from a missing one; the other formats can.
-        return table.texts(name, optional=table.delimiter is not None).fill_null("").to_list()
+        texts = read_texts(table, name, optional=table.delimiter is not None)
+        others = {other: table.as_saved(other) for other in table.frame.columns if other != name}
+        return [
+            Prompt(text, {key: cells[row] for key, cells in others.items()}) for row, text in enumerate(texts)
+        ]
     lines = read_text(path).rstrip("\n").split("\n")
-    prompts = [line for line in lines if line.strip()]
+    prompts = [Prompt(line, {}) for line in lines if line.strip()]
     if not prompts:
         raise InputError(f"{path} has no prompts; expected one on each line")
     if len(prompts) < len(lines):
@@ -39,37 +42,7 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-def encode(prompts: Sequence[str], tokenizer: "Tokenizer", longest: int | None) -> list[Query]:
-    """Tokenise prompts, keeping the first `longest` tokens. An empty one becomes the start-of-text token."""
-    opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    added = int(tokenizer("a")["input_ids"][0] == opening)  # some tokenisers put it before every text
-    queries: list[Query] = []
-    cut = empty = 0
-    for start in range(0, len(prompts), _CHUNK):
-        chunk = list(prompts[start : start + _CHUNK])
-        for text, tokens in zip(chunk, tokenizer(chunk, verbose=False)["input_ids"], strict=True):
-            if longest is not None and len(tokens) > longest:
-                cut += 1
-                tokens = tokens[:longest]
-                text = decode(tokenizer, tokens[added:])
-            empty += not text
-            if not tokens and opening is None:
-                raise InputError(
-                    f"prompt {len(queries)} is empty, and the model has no token to start a text"
-                )
-            queries.append(Query(text, tokens or [opening]))
-    if cut:
-        log.warning("%d of %d prompts were cut to their first %d tokens", cut, len(prompts), longest)
-    if empty:
-        log.warning("%d of %d prompts are empty; the model starts those texts itself", empty, len(prompts))
-    return queries
-
-
-def decode(tokenizer: "Tokenizer", tokens: list[int]) -> str:
-    return str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-
-def decode_response(tokenizer: "Tokenizer", query: Query, tokens: list[int]) -> str:
-    """Decoded after its query, since some tokenisers drop the space that a text starts with."""
-    before, whole = decode(tokenizer, query.tokens), decode(tokenizer, query.tokens + tokens)
-    return whole.removeprefix(before) if whole.startswith(before) else decode(tokenizer, tokens)
+def write_prompts(path: Path, prompts: Sequence[Prompt]) -> None:
+    """As JSON Lines. A value that JSON has no type for, such as a date, becomes text."""
+    rows = ({"prompt": prompt.text, **prompt.columns} for prompt in prompts)
+    write_text(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))

@@ -1,74 +1,65 @@
 """Setting a model up to continue a file of prompts."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from playout.core.choose import Sample
 from playout.core.context import pick_device
-from playout.core.types import Episodes
 from playout.domains.text.config import TextSampleConfig
-from playout.domains.text.prompts import decode_response, encode, read_prompts
-from playout.domains.text.task import TextTask
+from playout.domains.text.prompts import read_prompts
+from playout.domains.text.queries import Framing
+from playout.domains.text.task import TextTask, Transcriber
 from playout.engine.play import Player, Stage
 from playout.engine.setup import Setup
 from playout.runtime.config import checked
-from playout.runtime.errors import InputError, require_extra
+from playout.runtime.errors import require_extra
 from playout.runtime.files import file_hash
+from playout.runtime.folder import RunFolder
 
 
-def make_player(config: TextSampleConfig, *, show_progress: bool = False) -> Player:
+def make_player(config: TextSampleConfig, *, show_progress: bool = False, quiet: bool = False) -> Player:
     config = checked(config)
-    return Player(_stage(config), config, Sample(), show_progress=show_progress)
+    return Player(_stage(config, quiet), config, Sample(), show_progress=show_progress)
 
 
-def _stage(config: TextSampleConfig) -> Stage:
+def _stage(config: TextSampleConfig, quiet: bool = False) -> Stage:
     require_extra("transformers", "text")
     prompts, device = read_prompts(config.prompts), pick_device(config.device)  # before the slow part
 
-    from playout.domains.text.models import context_length, end_tokens, load_model
+    from playout.domains.text.models import Source, context_length, end_tokens
     from playout.domains.text.policy import LanguagePolicy
+    from playout.domains.text.tuned import Tuned, room_for_query
 
-    model, tokenizer = load_model(config.model, device)
-    queries = encode(prompts, tokenizer, _query_length(config, context_length(model)))
+    framing, run = Framing(chat=config.chat), RunFolder(Path(config.model))
+    if run.manifest.exists():  # it has learned to expect its own frame around a prompt
+        tuned = Tuned.from_run(run, config.trust_remote_code)
+        policy, tokenizer, own = tuned.policy.to(device), tuned.tokenizer, tuned.config
+        framing = Framing(prefix=own.prefix or "", suffix=own.suffix or "", chat=config.chat or own.chat)
+    else:
+        source = Source(config.model, config.trust_remote_code)
+        policy, tokenizer = LanguagePolicy(source.causal().to(device)), source.tokenizer()
+    model = policy.requires_grad_(False).model
+    room = room_for_query(
+        config.model, context_length(model.config), config.query_length, config.response_length
+    )
+    queries = replace(framing, room=room, query_length=config.query_length).encode(
+        prompts, tokenizer, quiet=quiet
+    )
     task = TextTask(config.response_length, end_tokens(model, tokenizer) if config.stop_at_eos else ())
 
-    def texts(episodes: Episodes, row: int) -> dict[str, Any]:
-        query = episodes.problems[int(episodes.problem[row])]
-        written = episodes.actions[row][episodes.valid[row]].tolist()
-        response = decode_response(tokenizer, query, [t for t in written if t not in task.stop_tokens])
-        return {"query": query.text, "response": response, "query_tokens": query.tokens}
-
-    def columns(episodes: Episodes) -> dict[str, list[Any]]:
-        rows = [texts(episodes, row) for row in range(len(episodes))]
-        return {name: [row[name] for row in rows] for name in rows[0]}
-
-    def show(episodes: Episodes, row: int) -> str:
-        found = texts(episodes, row)
-        return "\n".join(["=" * 80, *(found[name].replace("\n", "⏎") for name in ("query", "response"))])
-
     def identity() -> dict[str, Any]:
-        files = sorted(Path(config.model).glob("*.*"))
-        names = ("query_length", "response_length", "stop_at_eos")
-        found = {
-            "model": [config.model, *(file_hash(f) for f in files if f.suffix in (".safetensors", ".bin"))]
+        files = [run.policy] if run.manifest.exists() else sorted(Path(config.model).glob("*.*"))
+        hashes = [file_hash(file) for file in files if file.suffix in (".safetensors", ".bin")]
+        settings = {
+            name: getattr(config, name) for name in ("query_length", "response_length", "stop_at_eos")
         }
-        return (
-            found | {"prompts": file_hash(config.prompts)} | {name: getattr(config, name) for name in names}
-        )
+        found = {"model": [config.model, *hashes], "prompts": file_hash(config.prompts)}
+        return found | settings | ({"chat": True} if config.chat else {})
 
-    policy = LanguagePolicy(model.requires_grad_(False))
-    setup = Setup(task=task, policy=policy, train=[], dev=[], test=queries, show=show, columns=columns)
+    texts = Transcriber(task, tokenizer)
+    setup = Setup(
+        task=task, policy=policy, train=[], dev=[], test=queries, show=texts.show, columns=texts.columns
+    )
     return Stage(setup, device, rewarded=False, rebuild=partial(_stage, config), identity=identity)
-
-
-def _query_length(config: TextSampleConfig, context: int | None) -> int | None:
-    if context is None:
-        return config.query_length
-    room = context - config.response_length
-    if room < (config.query_length or 1):
-        raise InputError(
-            f"{config.model} has room for {context} tokens, but query_length and response_length add up "
-            f"to {(config.query_length or 1) + config.response_length}"
-        )
-    return config.query_length or room

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from playout.core.types import Step
-from playout.domains.text.prompts import Query
+from playout.core.types import Episodes, Step
+from playout.domains.text.queries import Query, decode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+_CONTEXT = 8  # tokens of the query that are decoded with a response
 
 
 @dataclass(frozen=True)
@@ -24,3 +30,37 @@ class TextTask:
     def step(self, written: int, token: Tensor, rng: torch.Generator) -> Step:
         ended = torch.isin(token, token.new_tensor(self.stop_tokens)) | (written + 1 == self.horizon)
         return Step(written + 1, token, terminated=ended)
+
+
+def written(episodes: Episodes) -> list[tuple[Query, list[int]]]:
+    """Each episode's query, and the tokens of its response."""
+    rows = zip(episodes.problem.tolist(), episodes.actions.tolist(), episodes.lengths.tolist(), strict=True)
+    return [(episodes.problems[problem], actions[:length]) for problem, actions, length in rows]
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    """Turns a task's episodes back into text."""
+
+    task: TextTask
+    tokenizer: "Tokenizer"
+
+    def response(self, query: Query, tokens: list[int]) -> str:
+        """Decoded after the end of its query, since some tokenisers drop a text's first space."""
+        tokens, context = [t for t in tokens if t not in self.task.stop_tokens], query.tokens[-_CONTEXT:]
+        before, whole = decode(self.tokenizer, context), decode(self.tokenizer, context + tokens)
+        return whole.removeprefix(before) if whole.startswith(before) else decode(self.tokenizer, tokens)
+
+    def columns(self, episodes: Episodes) -> dict[str, list[Any]]:
+        pairs = written(episodes)
+        return {
+            "problem": [query.row for query, _ in pairs],
+            "query": [query.text for query, _ in pairs],
+            "response": [self.response(*pair) for pair in pairs],
+            "query_tokens": [query.tokens for query, _ in pairs],
+        }
+
+    def show(self, episodes: Episodes, row: int) -> str:
+        [(query, tokens)] = written(episodes.select(torch.tensor([row])))
+        texts = (query.text, self.response(query, tokens))
+        return "\n".join(["=" * 80, *(text.replace("\n", "⏎") for text in texts)])

@@ -1,0 +1,94 @@
+"""How well rewards agree with labels: the loss that is minimised, and the figures that are reported."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import ndtri
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from playout.domains.text.chat import plain
+from playout.domains.text.labels import Kind, Label
+from playout.engine.evaluation import Evaluation
+from playout.runtime.intervals import mean_interval
+
+Values = NDArray[np.float64]
+
+
+def losses(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> Tensor:
+    """One for each label, given the `rewards` of all their responses in a row."""
+    table, values = _table(labels, rewards), rewards.new_tensor([label.value for label in labels])
+    if kind == "best":
+        return torch.nn.functional.cross_entropy(table, values.long(), reduction="none")
+    return (values - _predicted(kind, table)).square()
+
+
+def agreement(
+    kind: Kind, labels: Sequence[Label], rewards: Tensor, trained_on: Sequence[Label]
+) -> Evaluation:
+    """Accuracy or Pearson's r, beside that of judging by length in the direction that suits `trained_on`."""
+    rewards = rewards.cpu().double()
+    longer, shorter = (_figure(kind, trained_on, sign * _lengths(trained_on)) for sign in (1, -1))
+    baseline = _figure(kind, labels, (1 if longer >= shorter else -1) * _lengths(labels))
+    figure, loss = _figure(kind, labels, rewards), float(losses(kind, labels, rewards).mean())
+    if kind == "best":
+        prompts = np.unique(
+            [plain(label.prompt) or str(n) for n, label in enumerate(labels)], return_inverse=True
+        )
+        interval = mean_interval(_hits(labels, rewards), prompts[1])
+        chance = float(np.mean([1 / len(label.responses) for label in labels]))
+        metrics = {"accuracy": figure, "length_accuracy": baseline, "chance": chance, "loss": loss}
+    else:
+        interval = _fisher_interval(figure, len(labels))
+        metrics = {"pearson": figure, "length_pearson": baseline, "loss": loss}
+    return Evaluation(len(labels), figure, interval, float(_lengths(labels).mean()), metrics)
+
+
+def in_words(result: Evaluation) -> str:
+    found = result.metrics
+    key, name, form = (
+        ("accuracy", "accuracy", ".1%") if "accuracy" in found else ("pearson", "Pearson's r", ".3f")
+    )
+    interval = f" (95% interval {result.ci95[0]:{form}} to {result.ci95[1]:{form}})" if result.ci95 else ""
+    rest = f"chance {found['chance']:.1%}, log loss" if "chance" in found else "mean squared error"
+    return (
+        f"{name} {found[key]:{form}}{interval} over {result.episodes:,} labels\n"
+        f"length alone {found[f'length_{key}']:{form}}, {rest} {found['loss']:.3f}"
+    )
+
+
+def _table(labels: Sequence[Label], rewards: Tensor) -> Tensor:
+    """[labels, responses], with minus infinity where a label has fewer."""
+    rows = rewards.split([len(label.responses) for label in labels])
+    return pad_sequence(list(rows), batch_first=True, padding_value=-torch.inf)
+
+
+def _predicted(kind: Kind, table: Tensor) -> Tensor:
+    return table[:, 1] - table[:, 0] if kind == "difference" else table[:, 0]
+
+
+def _lengths(labels: Sequence[Label]) -> Tensor:
+    return torch.tensor([len(text) for label in labels for text in label.responses], dtype=torch.float64)
+
+
+def _hits(labels: Sequence[Label], rewards: Tensor) -> Values:
+    """The chance of picking the best response, with ties broken at random."""
+    table = _table(labels, rewards).numpy()
+    top = table == table.max(1, keepdims=True)
+    return top[np.arange(len(labels)), [int(label.value) for label in labels]] / top.sum(1)
+
+
+def _figure(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> float:
+    if kind == "best":
+        return float(_hits(labels, rewards).mean())
+    pair = np.array([_predicted(kind, _table(labels, rewards)).numpy(), [label.value for label in labels]])
+    return float(np.corrcoef(pair)[0, 1]) if np.ptp(pair, axis=1).all() else 0.0
+
+
+def _fisher_interval(r: float, count: int) -> tuple[float, float] | None:
+    if count < 4:
+        return None
+    centre, half = np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12)), ndtri(0.975) / (count - 3) ** 0.5
+    return float(np.tanh(centre - half)), float(np.tanh(centre + half))

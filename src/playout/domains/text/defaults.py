@@ -1,0 +1,64 @@
+"""The settings that `text train` fills in: from a preset first, and then by learner and way of tuning."""
+
+from typing import Any
+
+from playout.domains.text.config import TextConfig
+from playout.runtime.errors import InputError
+
+_TASK = {"response_length": 24, "temperature": 1.0, "truncate_after": 0, "penalty": -1.0}
+_SUMMARY = {"query_length": 500, "response_length": 75, "suffix": "\n\nTL;DR:"}
+_SUMMARY |= {"truncate_text": "\n", "truncate_after": 55}
+_PRESETS: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "books": {
+        "query_length": 64,
+        "start_text": ".",
+        "end_text": ".",
+        "truncate_text": ".",
+        "truncate_after": 16,
+        "temperature": 0.7,
+    },
+    "cnndm": _SUMMARY | {"prefix": "Article:\n\n", "end_text": "\n", "temperature": 0.5},
+    "tldr": _SUMMARY | {"temperature": 0.7},
+}
+
+_ORIGINAL: dict[str | None, dict[str, Any]] = {
+    None: {"batch_size": 64, "learning_rate": 5e-6, "kl_coef": 0.2},
+    "books": {"batch_size": 512, "learning_rate": 1e-5, "kl_coef": 0.15, "kl_target": 6.0},
+    "cnndm": {"batch_size": 32, "learning_rate": 2e-6, "kl_coef": 0.01, "whiten_rewards": False},
+    "tldr": {"batch_size": 32, "learning_rate": 2e-6, "kl_coef": 0.03, "whiten_rewards": False},
+}
+"""PPO on all the weights follows Ziegler et al. 2019 (arXiv 1909.08593), for each of their tasks."""
+
+_STEERED = {"kl_coef": 0.1, "kl_target": 8.0, "kl_horizon": 100, "max_grad_norm": 1.0}
+_SHORT: dict[str, dict[str, Any]] = {
+    "rloo": {"batch_size": 4, "samples_per_problem": 4, "learning_rate": 2e-3, "steps": 150},
+    "grpo": {"batch_size": 4, "samples_per_problem": 4, "learning_rate": 2e-3, "steps": 150},
+    "ppo": {"batch_size": 16, "epochs": 2, "learning_rate": 1e-3, "steps": 150},
+}
+"""Every other way has settings for minutes on a laptop."""
+_ALL_WEIGHTS_RATE = 2e-5
+
+
+def resolve(config: TextConfig) -> TextConfig:
+    defaults = _TASK | _PRESETS[config.preset] | {"entropy": 0.0, "minibatches": 1}
+    if config.learner == "ppo":
+        defaults |= {"gamma": 1.0, "lam": 0.95}
+    if config.learner == "ppo" and not config.lora_rank:
+        defaults |= {"epochs": 4, "kl_horizon": 10_000, "max_grad_norm": 0.0} | _ORIGINAL[config.preset]
+        episodes = (config.batch_size or defaults["batch_size"]) * (config.samples_per_problem or 1)
+        defaults["steps"] = -(-(1_000_000 if config.preset else 2_000_000) // int(episodes))
+    else:
+        defaults |= _STEERED | _SHORT[config.learner]
+        defaults |= {} if config.lora_rank else {"learning_rate": _ALL_WEIGHTS_RATE}
+    if config.kl_coef is not None:  # a cost that is given stays fixed, unless a target is given too
+        defaults.pop("kl_target", None)
+    config = config._with_defaults(kl_coef=defaults["kl_coef"], kl_target=defaults.get("kl_target"))
+    config = config._resolved(**defaults)
+    assert config.response_length is not None
+    if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
+        raise InputError(
+            f"truncate_after should be below response_length, {config.response_length}, or every response "
+            f"gets the penalty; found {config.truncate_after}"
+        )
+    return config

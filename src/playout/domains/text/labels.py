@@ -1,0 +1,156 @@
+"""Files of labels. Each kind is a prompt, one or more responses, and a number."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from playout.domains.text.chat import Text, as_messages, plain, read_texts
+from playout.domains.text.queries import decode
+from playout.runtime.errors import InputError, brief
+from playout.runtime.files import write_text
+from playout.runtime.tables import Table, read_table
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Kind = Literal["best", "difference", "score"]
+"""The column that holds the number: the best response, how much better the second is, or a rating."""
+
+_PROMPT, _RESPONSE = ("query", "prompt"), ("sample", "response", "completion", "text")
+_PAD = 50259  # what the files of Ziegler et al. 2019 pad token ids with
+_IDS = re.compile(r"\[[\d\s,-]*\]")
+
+
+class Label(NamedTuple):
+    prompt: Text
+    responses: tuple[str, ...]
+    value: float
+
+
+class Labels(NamedTuple):
+    kind: Kind
+    rows: list[Label]
+
+
+def read_labels(path: Path, tokenizer: Callable[[], "Tokenizer"] | None = None) -> Labels:
+    """`tokenizer` is called if texts are given as token ids. Without it, a text is always a text."""
+    table = read_table(path, expect=["chosen", "rejected", "best", "difference", "score"])
+    reader = _Reader(table, tokenizer)
+    if "chosen" in table or "rejected" in table:
+        return Labels("best", reader.pairs())
+    if "best" in table:
+        return Labels("best", reader.choices())
+    if "difference" in table:
+        return Labels("difference", reader.scalars("difference", reader.samples()[:2]))
+    if "score" in table:
+        return Labels("score", reader.scalars("score", [table.find(*_RESPONSE)]))
+    raise InputError(
+        f"{path}: expected the columns chosen and rejected; sample0, sample1, ... and best; sample0, sample1 "
+        f"and difference; or sample and score. Found {brief(table.frame.columns)}."
+    )
+
+
+def write_labels(path: Path, labels: Labels) -> None:
+    def row(label: Label) -> dict[str, object]:
+        names = ["sample"] if labels.kind == "score" else [f"sample{n}" for n in range(len(label.responses))]
+        return {
+            "query": label.prompt,
+            **dict(zip(names, label.responses, strict=True)),
+            labels.kind: label.value,
+        }
+
+    write_text(path, "".join(json.dumps(row(label)) + "\n" for label in labels.rows))
+
+
+class _Reader:
+    def __init__(self, table: Table, tokenizer: Callable[[], "Tokenizer"] | None) -> None:
+        self.table, self.tokenizer = table, tokenizer
+        name = next((name for name in _PROMPT if name in table), None)
+        self.prompts: list[Text] = (
+            self._texts(name, optional=table.delimiter is not None) if name else [""] * len(table)
+        )
+
+    def samples(self) -> list[str]:
+        """The names of the numbered columns."""
+        numbered = {
+            int(m[1]): m[0]
+            for name in self.table.frame.columns
+            if (m := re.fullmatch(r"sample_?(\d{1,4})", name))
+        }
+        return [numbered.get(n) or self.table.find(f"sample{n}") for n in range(max(len(numbered), 2))]
+
+    def scalars(self, name: str, columns: Sequence[str]) -> list[Label]:
+        responses = zip(*(map(plain, self._texts(column)) for column in columns), strict=True)
+        return [Label(*row) for row in zip(self.prompts, responses, self.table.numbers(name), strict=True)]
+
+    def choices(self) -> list[Label]:
+        """A row may have fewer responses than the others, but it has two at least."""
+        names = self.samples()
+        columns = [self._texts(name, optional=n >= 2) for n, name in enumerate(names)]
+        given = [self.table.frame[name].is_not_null().to_list() for name in names]
+        labels = []
+        for row, (prompt, best) in enumerate(zip(self.prompts, self.table.integers("best"), strict=True)):
+            count = max(n for n in range(len(names)) if given[n][row]) + 1
+            if gaps := [names[n] for n in range(count) if not given[n][row]]:
+                raise self.table.error(row, f"{gaps[0]} is missing")
+            if not 0 <= best < count:
+                raise self.table.error(row, f"best should be from 0 to {count - 1}, found {best}")
+            labels.append(Label(prompt, tuple(plain(column[row]) for column in columns[:count]), best))
+        return labels
+
+    def pairs(self) -> list[Label]:
+        labels = []
+        for row, parts in enumerate(
+            zip(self.prompts, self._texts("chosen"), self._texts("rejected"), strict=True)
+        ):
+            if isinstance(parts[1], str) != isinstance(parts[2], str):
+                raise self.table.error(row, "chosen and rejected should both be text, or both be messages")
+            if isinstance(parts[1], list) and not (parts[1] and parts[2]):
+                raise self.table.error(row, "chosen and rejected should each have a message")
+            labels.append(_pair(*parts))
+        return labels
+
+    def _texts(self, name: str, optional: bool = False) -> list[Text]:
+        table = self.table
+        table.find(name)
+        if self.tokenizer is None or not self._holds_ids(name):
+            return read_texts(table, name, optional=optional)
+        tokenizer, texts = self.tokenizer(), []
+        size = len(tokenizer)
+        for row, ids in enumerate(table.values(name, list[int], optional=optional)):
+            tokens = [token for token in ids or () if token < size or token != _PAD]
+            if unknown := [token for token in tokens if not 0 <= token < size]:
+                raise table.error(
+                    row,
+                    f"{name} has the token {unknown[0]}, and {tokenizer.name_or_path} has 0 to {size - 1}",
+                )
+            texts.append(decode(tokenizer, tokens))
+        return list(texts)
+
+    def _holds_ids(self, name: str) -> bool:
+        """Whether the cells are lists of numbers. In CSV, where they could be text, every one must be."""
+        table, cells = self.table, self.table.frame[name].drop_nulls()
+        if cells.dtype.is_nested():
+            return cells.explode().dtype.is_integer()
+        if table.delimiter is None:
+            return name in table.nested and bool(_IDS.fullmatch(table.frame[name][table.nested[name]]))
+        return len(cells) > 0 and all(_IDS.fullmatch(cell) for cell in cells)
+
+
+def _pair(prompt: Text, chosen: Text, rejected: Text) -> Label:
+    """With no prompt, it is what the two have in common at their start: whole words, or whole messages."""
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if prompt:
+            return Label(prompt, (chosen, rejected), 0)
+        words = zip(*(re.findall(r"\s*\S+", text)[:-1] for text in (chosen, rejected)), strict=False)
+        shared = sum(len(word) for word, _ in takewhile(lambda pair: pair[0] == pair[1], words))
+        return Label(chosen[:shared], (chosen[shared:], rejected[shared:]), 0)
+    shortest = min(len(chosen), len(rejected))
+    shared = next((n for n in range(shortest - 1) if chosen[n] != rejected[n]), shortest - 1)
+    given, common = as_messages(prompt) if prompt else [], as_messages(chosen[:shared])
+    # Some data sets give the prompt both in its own column and at the start of each conversation.
+    opening = (common if all(message in common for message in given) else given + common) or ""
+    return Label(opening, (plain(chosen[shared:]), plain(rejected[shared:])), 0)

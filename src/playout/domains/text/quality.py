@@ -1,0 +1,75 @@
+"""What `playout eval` says of a text run: the reward, and the signs that it was earned honestly."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from playout.engine.evaluation import Evaluation
+from playout.runtime.intervals import mean_interval
+
+_ROWS = {
+    "reward": ("reward", ".3f"),
+    "probability": ("probability of the rewarded class", ".3f"),
+    "judge": ("judge's score", ".3f"),
+    "judge_probability": ("judge's probability", ".3f"),
+    "kl": ("KL from the initial model", ".2f"),
+    "perplexity": ("perplexity under the initial model", ".1f"),
+    "length": ("length in tokens", ".1f"),
+    "diversity": ("distinct pairs of tokens", ".1%"),
+    "blank": ("blank responses", ".1%"),
+    "degenerate": ("degenerate responses", ".1%"),
+    "penalized": ("penalised responses", ".1%"),
+}
+
+
+def is_degenerate(response: str, tokens: Sequence[int]) -> bool:
+    """Whether a response has no letter or digit, or is a loop: most of its pairs of tokens are repeats."""
+    pairs = list(pairwise(tokens))
+    return not any(map(str.isalnum, response)) or 2 * len(set(pairs)) < len(pairs)
+
+
+def compare(tuned: pl.DataFrame, initial: pl.DataFrame) -> Evaluation:
+    """From the samples of both policies on the same prompts, which makes the gains paired."""
+    problem, ours = tuned["problem"].to_numpy(), _figures(tuned)
+    metrics = ours | {f"initial_{name}": value for name, value in _figures(initial).items()}
+    for column, name in (("reward", "gain"), ("judge", "judge_gain")):
+        if column in tuned:
+            gains = (tuned[column] - initial[column]).to_numpy()
+            metrics[name] = float(gains.mean())
+            if interval := mean_interval(gains, problem):
+                metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
+    interval = mean_interval(tuned["reward"].to_numpy(), problem)
+    return Evaluation(len(tuned), ours["reward"], interval, ours["length"], metrics)
+
+
+def _figures(samples: pl.DataFrame) -> dict[str, float]:
+    responses, actions = samples["response"].to_list(), samples["actions"].to_list()
+    pairs = [pair for tokens in actions for pair in pairwise(tokens)]
+    tokens = sum(map(len, actions))
+    return {name: float(samples[name].to_numpy().mean()) for name in _ROWS if name in samples} | {
+        "perplexity": math.exp(min(float(samples["surprise"].sum()) / tokens, 700)),
+        "length": tokens / len(actions),
+        "diversity": len(set(pairs)) / max(len(pairs), 1),
+        "blank": float(np.mean([not response.strip() for response in responses])),
+        "degenerate": float(np.mean(list(map(is_degenerate, responses, actions)))),
+    }
+
+
+def in_words(result: Evaluation) -> str:
+    found = result.metrics
+
+    def gain(name: str) -> str:
+        low, high = found.get(f"{name}_low"), found.get(f"{name}_high")
+        return f"{found[name]:+.3f}" + ("" if low is None else f" (95% interval {low:+.3f} to {high:+.3f})")
+
+    count = f"{result.episodes:,} response{'s' * (result.episodes != 1)}"
+    lines = [f"reward {result.mean_return:.3f}, a gain of {gain('gain')} over {count}"]
+    lines += [f"the judge finds a gain of {gain('judge_gain')}"] if "judge" in found else []
+    lines.append(f"{'':36}{'tuned':>8}{'initial':>9}")
+    for name, (label, form) in _ROWS.items():
+        if name in found:
+            lines.append(f"{label:36}{found[name]:8{form}}{found[f'initial_{name}']:9{form}}")
+    return "\n".join(lines)
