@@ -89,10 +89,14 @@ def require_selected(folder: RunFolder) -> None:
 def load_selected(module: nn.Module, folder: RunFolder) -> None:
     """Give `module` the weights that a run or a phase has selected."""
     require_selected(folder)
+    load_weights(module, load_state(folder.policy, "policy"), folder.policy)
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) -> None:
     try:
-        module.load_state_dict(load_state(folder.policy, "policy"))
+        module.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"{folder.policy} does not fit the policy: {' '.join(str(error).split())}") from None
+        raise InputError(f"{source} does not fit the policy: {' '.join(str(error).split())}") from None
 
 
 def save_checkpoint(folder: Path, step: int, state: State) -> None:
