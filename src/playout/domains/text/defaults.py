@@ -30,11 +30,12 @@ _ORIGINAL: dict[str | None, dict[str, Any]] = {
 }
 """PPO on all the weights follows Ziegler et al. 2019 (arXiv 1909.08593), for each of their tasks."""
 
-_STEERED = {"kl_coef": 0.1, "kl_target": 8.0, "kl_horizon": 100, "max_grad_norm": 1.0}
+_STEERED = {"kl_coef": 0.1, "kl_target": 8.0, "kl_horizon": 100, "learning_rate": 2e-3, "steps": 150}
 _SHORT: dict[str, dict[str, Any]] = {
-    "rloo": {"batch_size": 4, "samples_per_problem": 4, "learning_rate": 2e-3, "steps": 150},
-    "grpo": {"batch_size": 4, "samples_per_problem": 4, "learning_rate": 2e-3, "steps": 150},
-    "ppo": {"batch_size": 16, "epochs": 2, "learning_rate": 1e-3, "steps": 150},
+    "rloo": {"batch_size": 4, "samples_per_problem": 4, "max_grad_norm": 1.0},
+    "grpo": {"batch_size": 4, "samples_per_problem": 4, "max_grad_norm": 1.0},
+    # The value head's gradient would take up the whole of a clipped norm, and starve the adapters.
+    "ppo": {"batch_size": 16, "epochs": 2, "max_grad_norm": 0.0},
 }
 """Every other way has settings for minutes on a laptop."""
 _ALL_WEIGHTS_RATE = 2e-5

@@ -15,8 +15,8 @@ from playout.domains.text.packing import ROW_STEP, matmul
 Head = Callable[[Tensor], Tensor]
 """Hidden states [N, H] to logits [N, V]."""
 
-# On the CPU, 20 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
-_LOGITS_AT_ONCE = {"cpu": 5 * 2**20, "other": 2**26}
+# On the CPU, 16 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
+_LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**26}
 
 
 def score_tokens(
@@ -46,7 +46,7 @@ def score_tokens(
 def _score(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     logp = log_probabilities(head(hidden), None, temperature)
     p = logp.exp()
-    return logp.gather(1, tokens[:, None])[:, 0], -(p * logp.clamp(min=-1e4)).sum(1), p
+    return logp.gather(1, tokens[:, None])[:, 0], -torch.einsum("nv,nv->n", p, logp), p
 
 
 def _score_with_slope(

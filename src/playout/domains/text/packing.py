@@ -18,7 +18,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 _ROWS = 32  # the batch size that the layout is tuned for; any other works too
-_TILE, ROW_STEP = 256, 16
+_TILE, ROW_STEP = 512, 16
 _SMALL = 2**16  # weights in a matrix for which a call to oneDNN costs more than it saves
 Linear = nn.Linear | Conv1D
 Forward = Callable[[Tensor], Tensor]
