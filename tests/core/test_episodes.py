@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 
 from playout import Greedy, rollout
@@ -13,6 +15,13 @@ def test_episodes_played_in_parts_join_into_those_played_together(rng):
     parts = [play(part) for part in heights.split(2)]
     assert len({part.valid.shape[1] for part in parts}) > 1
     torch.testing.assert_close(vars(join(parts, heights)), vars(play(heights)))
+
+
+def test_a_part_with_no_legal_actions_of_its_own_allows_them_all():
+    limited = replay(Recurrent(), 2, [[0, 0]])
+    legal = join([replace(limited, legal=None), limited], torch.tensor([2, 2])).legal
+    assert legal[0].all()
+    assert legal[1].equal(limited.legal[0])
 
 
 def test_the_best_attempt_is_the_first_with_the_highest_return():

@@ -30,7 +30,10 @@ def join(parts: Sequence[Episodes], problems: Batch) -> Episodes:
         replace(part, problems=None, problem=part.problem + start, legal=None, temperature=cast(float, None))
         for part, start in zip(parts, starts, strict=False)
     )
-    legal = together(*(part.legal for part in parts), fill=True)
+    legal = None
+    if actions := max(0 if part.legal is None else part.legal.shape[2] for part in parts):
+        allowed = (p.valid.new_ones(*p.valid.shape, actions) if p.legal is None else p.legal for p in parts)
+        legal = together(*allowed, fill=True)
     return replace(
         map_leaves(together, *bare), problems=problems, legal=legal, temperature=parts[0].temperature
     )

@@ -88,19 +88,19 @@ class LearnConfig(RunConfig):
     entropy: NonNegative | None = None
     """Weight of the entropy bonus."""
     epochs: Count | None = None
-    """Passes over each batch (not mml)."""
+    """Passes over each batch (ppo, rloo, grpo)."""
     minibatches: Count | None = None
-    """Optimiser steps in each pass (not mml)."""
+    """Optimiser steps in each pass (ppo, rloo, grpo), or in each update (the Q learners)."""
     clip: Positive | None = None
-    """How far a probability ratio may move from 1 and still pay (not mml)."""
+    """How far a probability ratio may move from 1 and still pay (ppo, rloo, grpo)."""
     kl_coef: NonNegative | None = None
-    """Cost of each nat of KL from the initial policy (not mml)."""
+    """Cost of each nat of KL from the initial policy (ppo, rloo, grpo)."""
     kl_target: Positive | None = None
-    """KL for each episode that the cost is steered toward (not mml)."""
+    """KL for each episode that the cost is steered toward (ppo, rloo, grpo)."""
     gamma: Fraction | None = None
-    """Discount (ppo)."""
+    """Discount (ppo, and the Q learners)."""
     lam: Fraction | None = None
-    """GAE's lambda (ppo)."""
+    """The lambda of GAE (ppo) or of the return (q, double-q, sarsa)."""
 
     def _learners(self) -> dict[str, dict[str, Any]]:
         """The settings that each learner takes, with their defaults."""
