@@ -89,6 +89,13 @@ def test_no_variance_and_a_tiny_temperature_leave_every_figure_finite(tune, lear
     json.dumps(run.evaluate()._as_dict(), allow_nan=False)
 
 
+def test_a_gain_in_a_small_reward_is_kept_while_the_kl_is_within_its_target(tune):
+    run = tune(reward_scale=0.01, steps=25, batch_size=16, learning_rate=0.02, kl_horizon=1)
+    last = history(run)[-1]
+    assert last["dev/return"] == last["dev/reward"] < 0.1 * last["dev/kl"]
+    assert run.evaluate(samples_per_problem=16).metrics["gain_low"] > 0
+
+
 def test_a_group_of_one_is_refused(tune):
     with pytest.raises(InputError, match="samples_per_problem should be 2 or more"):
         tune(samples_per_problem=1)

@@ -20,6 +20,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
@@ -49,6 +50,12 @@ class Source:
 
     def config(self) -> PreTrainedConfig:
         return self._load(AutoConfig, "model")
+
+    def writes(self) -> bool:
+        """Whether it was saved as a causal language model."""
+        return any(
+            name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in self.config().architectures or ()
+        )
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self._load(AutoTokenizer, "model with a tokenizer")

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from playout.domains.text.agreement import agreement, in_words, losses
 from playout.domains.text.chat import plain
@@ -79,9 +78,7 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
     """What the initial policy writes. If there is none to ask, some of the labelled responses stand in."""
     rng, count = random.Random(config.seed), config.normalize_samples
     source = Source(config.policy or config.model, config.trust_remote_code)
-    if not config.policy and {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()}.isdisjoint(
-        source.config().architectures or ()
-    ):
+    if not config.policy and not source.writes():
         if config.prompts:
             raise InputError(f"{config.model} cannot write responses to {config.prompts}; name a --policy")
         log.info("with no --policy, rewards are normalised on the labels' own texts")
@@ -98,10 +95,11 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
         nsamples=count,
         stop_at_eos=chats and not isinstance(prompts[0], str),
         batch_size=config.micro_batch,
-        **{
-            key: getattr(config, key)
-            for key in ("response_length", "temperature", "seed", "device", "trust_remote_code")
-        },
+        response_length=config.response_length,
+        temperature=config.temperature,
+        seed=config.seed,
+        device=config.device,
+        trust_remote_code=config.trust_remote_code,
     )
     drawn = make_player(request, quiet=True).table().select("problem", "response")
     request.prompts.unlink()

@@ -91,14 +91,17 @@ class TextJob(RolloutJob[TextConfig]):
         def read(path: Path, quiet: bool = False) -> list[Query]:
             return framing.encode(read_prompts(path), tuned.tokenizer, quiet=quiet)
 
+        train, dev, test = (read(data / f"{name}.jsonl", quiet=True) for name in ("train", "dev", "test"))
         setup = Setup(
             task=self.texts.task,
             policy=tuned.policy,
+            train=train,
+            dev=dev,
+            test=test,
             reward=self.reward,
             read=read,
             show=self.texts.show,
             columns=self.texts.columns,
-            **{name: read(data / f"{name}.jsonl", quiet=True) for name in ("train", "dev", "test")},  # type: ignore[arg-type]
         )
         super().__init__(config, setup)
 
@@ -140,17 +143,20 @@ class TextJob(RolloutJob[TextConfig]):
             tensorflow_epsilon=True,
             micro_batch=config.micro_batch,
         )
-        assert config.kl_coef is not None and config.kl_horizon is not None, "the config is resolved"  # noqa: PT018
+        assert config.kl_horizon is not None, "the config is resolved"
         kl = KLPenalty(
             reference=self.initial.score,
-            coefficient=config.kl_coef,
+            coefficient=config.kl_coef or 0.0,
             target=config.kl_target,
             horizon=config.kl_horizon,
         )
         return on_policy_learner(config, practice, adam, kl)
 
     def dev(self) -> Evaluation:
-        """Selects by the reward less the KL cost, since the reward alone would favour gaming it."""
+        """Selects by the reward less the KL cost, since the reward alone would favour gaming it.
+
+        KL up to a target is free: β was steered to allow it, perhaps to far below where it began.
+        """
         setup = replace(
             self.setup, test=self.setup.dev, metrics=lambda episodes: {"kl": self._divergence(episodes)[0]}
         )
@@ -158,7 +164,7 @@ class TextJob(RolloutJob[TextConfig]):
             PlayConfig(seed=self.config.seed, nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES))
         )
         found = Player(Stage(setup, self.device, self.config.threads), config, self.judged).evaluate()
-        cost = (self.config.kl_coef or 0) * found.metrics["kl"]
+        cost = (self.config.kl_coef or 0) * max(found.metrics["kl"] - (self.config.kl_target or 0), 0)
         interval = found.ci95 and (found.ci95[0] - cost, found.ci95[1] - cost)
         metrics = {"reward": found.mean_return, "kl": found.metrics["kl"]}
         return replace(found, mean_return=found.mean_return - cost, ci95=interval, metrics=metrics)
