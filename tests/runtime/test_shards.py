@@ -30,6 +30,7 @@ def dies(shard, seed):
 def test_results_do_not_depend_on_the_number_of_workers():
     one, three = (pl.concat(map_shards(noisy, range(9), seed=1, workers=n)) for n in (1, 3))
     assert one.equals(three)
+    assert one.equals(pl.concat(map_shards(noisy, range(9), seed=1, workers=3, threads=True)))
     assert one["shard"].to_list() == list(range(9))
     assert pl.concat([one, *map_shards(noisy, range(9), seed=2)])["x"].n_unique() == 18
 

@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import maze, runs, text
+from playout.cli import maze, mouselab, runs, text
 from playout.cli.command import training
 from playout.domains.custom import TaskConfig
 from playout.domains.gym import GymConfig
@@ -12,5 +12,6 @@ COMMANDS = {
     "task train": training("train on a task of your own", TaskConfig),
     **maze.COMMANDS,
     **text.COMMANDS,
+    **mouselab.COMMANDS,
     **runs.COMMANDS,
 }

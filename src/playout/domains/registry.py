@@ -27,6 +27,7 @@ KINDS = {
     "text": Kind("text", "TextConfig", needs=("transformers",)),
     "text-reward": Kind("text", "RewardConfig", "reward_setup", needs=("transformers",)),
     "maze": Kind("maze", "MazeConfig"),
+    "mouselab": Kind("mouselab", "MouselabConfig", "training.setup", needs=("numba", "optuna")),
 }
 """By the name that a run stores as its domain."""
 

@@ -1,4 +1,4 @@
-"""Work cut into shards, run in this process or on several.
+"""Work cut into shards, run in this process or on several, or on threads if it releases the GIL.
 
 A shard's seed comes from the job's seed and the shard's index, and results come back in
 order, so they do not depend on the number of workers. With a store, a finished shard is
@@ -13,7 +13,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 Work = Callable[[Shard, int], Result]
-"""Computes one shard from its description and its seed. It is pickled once for each worker."""
+"""Computes one shard from its description and its seed. It is pickled once for each worker process."""
 
 
 def map_shards(
-    work: Work[Shard, Result], shards: Iterable[Shard], *, seed: int, workers: int = 1
+    work: Work[Shard, Result], shards: Iterable[Shard], *, seed: int, workers: int = 1, threads: bool = False
 ) -> Iterator[Result]:
     """Yield each shard's result, in order. `shards` may be endless."""
-    return (result for _, result in _run(work, enumerate(shards), seed, workers))
+    return (result for _, result in _run(work, enumerate(shards), seed, workers, threads))
 
 
 def write_shards(
@@ -50,6 +50,7 @@ def write_shards(
     job: dict[str, Any],
     seed: int,
     workers: int = 1,
+    threads: bool = False,
     on_done: Callable[[int], None] = lambda count: None,
 ) -> None:
     """Write the shards' rows, in order, to the table `out`.
@@ -70,7 +71,7 @@ def write_shards(
                     yield index, shard
 
         try:
-            for index, frame in _run(work, unfinished(), seed, workers):
+            for index, frame in _run(work, unfinished(), seed, workers, threads):
                 write_table(parts[index], frame)
                 on_done(index + 1)
         except BaseException:
@@ -100,30 +101,47 @@ def _claim(folder: Path, job: dict[str, Any]) -> None:
 
 
 def _run(
-    work: Work[Shard, Result], shards: Iterable[tuple[int, Shard]], seed: int, workers: int
+    work: Work[Shard, Result], shards: Iterable[tuple[int, Shard]], seed: int, workers: int, threads: bool
 ) -> Iterator[tuple[int, Result]]:
     seeded = ((index, shard, derive_seed(seed, "shard", index)) for index, shard in shards)
     if workers == 1:
         yield from ((index, work(shard, shard_seed)) for index, shard, shard_seed in seeded)
         return
-    with _pool(work, workers) as pool:
-        running: deque[Future[tuple[int, Result]]] = deque()
-        for arguments in seeded:
-            running.append(pool.submit(_in_worker, *arguments))
+    with (_threads if threads else _processes)(work, workers) as submit:
+        running: deque[tuple[int, Future[Result]]] = deque()
+
+        def oldest() -> tuple[int, Result]:
+            index, future = running.popleft()
+            return index, future.result()
+
+        for index, shard, shard_seed in seeded:
+            running.append((index, submit(shard, shard_seed)))
             if len(running) > 2 * workers:
-                yield running.popleft().result()
+                yield oldest()
         while running:
-            yield running.popleft().result()
+            yield oldest()
+
+
+_Submit = Callable[[Any, int], Future[Any]]
 
 
 @contextmanager
-def _pool(work: Work[Any, Any], workers: int) -> Iterator[ProcessPoolExecutor]:
+def _threads(work: Work[Any, Any], workers: int) -> Iterator[_Submit]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield lambda shard, seed: pool.submit(work, shard, seed)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _processes(work: Work[Any, Any], workers: int) -> Iterator[_Submit]:
     """Worker processes that exit when their lifeline closes: at the end of the block, or when we die."""
     context = multiprocessing.get_context("spawn")  # forking a process that has threads can deadlock
     their_end, lifeline = context.Pipe(duplex=False)
     with their_end, ProcessPoolExecutor(workers, context, _start_worker, (work, their_end)) as pool, lifeline:
         try:
-            yield pool
+            yield lambda shard, seed: pool.submit(_in_worker, shard, seed)
         except BrokenProcessPool:
             raise PlayoutError(
                 "a worker process died. If memory ran out, use fewer workers. A script that starts "
@@ -148,5 +166,5 @@ def _start_worker(work: Work[Any, Any], lifeline: Connection) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _in_worker(index: int, shard: Any, seed: int) -> tuple[int, Any]:
-    return index, _work(shard, seed)
+def _in_worker(shard: Any, seed: int) -> Any:
+    return _work(shard, seed)

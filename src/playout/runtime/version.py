@@ -10,7 +10,17 @@ from playout.runtime.errors import InputError
 
 __version__ = "0.1.0"
 
-FORMATS = {"run": 1, "config": 1, "checkpoint": 1, "policy": 1, "shards": 1, "table": 1, "auxiliary": 1}
+FORMATS = {
+    "run": 1,
+    "config": 1,
+    "checkpoint": 1,
+    "policy": 1,
+    "shards": 1,
+    "table": 1,
+    "auxiliary": 1,
+    "environment": 1,
+    "weights": 1,
+}
 
 
 def check_format(kind: str, found: object, path: Path) -> None:

@@ -1,0 +1,182 @@
+"""The Mouselab commands. Only `train` imports torch."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from playout.cli.command import Command, TableOptions, training
+from playout.cli.parsing import Options
+from playout.domains.mouselab import config as settings
+from playout.runtime.errors import require_extra
+from playout.runtime.terminal import printable
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from playout.domains.mouselab.jobs.rollouts import ShardedTable
+
+Fields = dict[str, Any]
+_INPUTS = ("env", "priors", "policy", "beliefs", "trials", "data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Table(Options):
+    out: Path | None = None
+    """Write the table to a .parquet, .csv, .tsv or .jsonl file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Yoked(Options):
+    out: Path = Path("yoked.parquet")
+    """A .parquet, .csv, .tsv or .jsonl table. If writing it is cut short, the same command goes on."""
+
+
+def _solve(config: settings.SolveConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.answers import solve
+
+    table = solve(config, show_progress=True)
+    written = "".join(f"\nWrote {path}" for path in (config.tutor, config.picture) if path)
+    if config.beliefs or table["state"].n_unique() > 1:
+        fields, text = _deliver(table, out)
+        return fields, text + written
+    state, value = table.select("state", "value").row(0)
+    fields, text = _save(table, out) if out else ({}, _shown(table.drop("state", "value")))
+    fields |= {"state": state, "value": value, "q": dict(table.select("action", "q").iter_rows())}
+    return fields, f"V* = {value:.10g} at {state}\n{text}{written}"
+
+
+def _features(config: settings.FeaturesConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.answers import features
+
+    return _deliver(features(config), out)
+
+
+def _q(config: settings.QConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.answers import q
+
+    return _deliver(q(config, show_progress=True), out)
+
+
+def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields, str]:
+    import polars as pl
+
+    from playout.domains.mouselab.jobs.rollouts import simulate
+    from playout.runtime.intervals import mean_interval
+
+    episodes = simulate(config, show_progress=True)
+    if out:
+        return _stream(episodes, out)
+    table = episodes.table()
+    returns, trials = table["util"].to_numpy(), table["trial_id"].rank("dense").to_numpy()
+    mean, clicks = table.select(pl.mean("util", "observations")).row(0)
+    ci95 = mean_interval(returns, trials)
+    interval = f" (95% interval {ci95[0]:.5g} to {ci95[1]:.5g})" if ci95 else ""
+    return (
+        {"episodes": len(table), "mean_return": mean, "ci95": ci95, "mean_observations": clicks},
+        f"mean return {mean:.5g}{interval} over {len(table):,} episodes, with {clicks:.3f} clicks each",
+    )
+
+
+def _yoked(config: settings.YokedConfig, out: Path) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.rollouts import yoked
+
+    return _stream(yoked(config, show_progress=True), out)
+
+
+def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.comparing import compare
+
+    table, scores = compare(config, show_progress=True)
+    fields, text = _deliver(table, out)
+    means = ", ".join(f"{who} {score:.2f}" for who, score in scores.items() if score is not None)
+    drawn = f"\nWrote {config.picture}" if config.picture else ""
+    return fields | {"mean_score": scores}, f"{text}\nMean score: {means}{drawn}"
+
+
+def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.jobs.fitting import fit, ranking
+
+    table = fit(config, show_progress=True)
+    models, (fields, text) = ranking(table), _deliver(table, out)
+    note = f"\n{text}" if out else "\nTo keep each person's fits, add --out FILE." * config.per_person
+    return fields | {"models": _records(models)}, _shown(models) + note
+
+
+def _deliver(table: "pl.DataFrame", out: Path | None) -> tuple[Fields, str]:
+    return _save(table, out) if out else ({"table": _records(table)}, _shown(table))
+
+
+def _save(table: "pl.DataFrame", out: Path) -> tuple[Fields, str]:
+    from playout.runtime.files import make_folder
+    from playout.runtime.tables import write_table
+
+    make_folder(out.parent, out)
+    write_table(out, table)
+    return _written(len(table), out)
+
+
+def _stream(table: "ShardedTable", out: Path) -> tuple[Fields, str]:
+    table.write(out)
+    return _written(table.rows, out)
+
+
+def _written(rows: int, out: Path) -> tuple[Fields, str]:
+    return {"rows": rows, "out": str(out)}, f"Wrote {rows:,} rows to {out}"
+
+
+def _records(table: "pl.DataFrame") -> list[Fields]:
+    """JSON has no infinity, which is the log-likelihood of what a model rules out."""
+    return [
+        {name: None if isinstance(x, float) and math.isinf(x) else x for name, x in row.items()}
+        for row in table.iter_rows(named=True)
+    ]
+
+
+def _shown(table: "pl.DataFrame") -> str:
+    """Aligned columns, without those that are empty."""
+    columns = []
+    for column in table:
+        if column.null_count() < len(table):
+            cells = [
+                column.name,
+                *("" if x is None else f"{x:.6g}" if type(x) is float else str(x) for x in column),
+            ]
+            align, width = ">" if column.dtype.is_numeric() else "<", max(map(len, cells))
+            columns.append([f"{cell:{align}{width}}" for cell in cells])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _command(
+    summary: str, config: type, job: Callable[[Any, Any], tuple[Fields, str]], options: type[Options] = _Table
+) -> Command:
+    def run(config: Any, options: _Table) -> None:
+        require_extra("numba", "mouselab")
+        from playout.domains.mouselab.kernels.jit import announcing
+        from playout.runtime.tables import check_destination
+
+        if options.out:
+            check_destination(options.out, *(Path(x) for key in _INPUTS if (x := getattr(config, key, None))))
+        with announcing():
+            fields, text = job(config, options.out)
+        print(json.dumps(fields) if options.json else printable(text))
+
+    return Command(summary, config, options, run)
+
+
+COMMANDS = {
+    "mouselab solve": _command("solve a planning task exactly", settings.SolveConfig, _solve),
+    "mouselab features": _command(
+        "tabulate the BMPS features of beliefs", settings.FeaturesConfig, _features
+    ),
+    "mouselab simulate": _command("play a planning policy", settings.SimulateConfig, _simulate, TableOptions),
+    "mouselab q": _command("tabulate a planning policy's Q values", settings.QConfig, _q),
+    "mouselab yoked": _command(
+        "roll a policy out from people's clicks", settings.YokedConfig, _yoked, _Yoked
+    ),
+    "mouselab compare": _command("set people's clicks beside a policy's", settings.CompareConfig, _compare),
+    "mouselab fit": _command("fit and compare models of people's clicks", settings.FitConfig, _fit),
+    "mouselab train": training("find BMPS weights, or train a network to plan", settings.MouselabConfig),
+}

@@ -1,0 +1,43 @@
+"""Mouselab-MDP (Callaway et al. 2017): which rewards in a tree to look at, at a price, before taking a path.
+
+Each function is the command of its name. It takes the command's flags as keywords, and returns its table.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from playout.domains.mouselab import config
+from playout.domains.mouselab.config import MouselabConfig
+from playout.runtime.config import checked
+from playout.runtime.errors import require_extra
+
+if TYPE_CHECKING:
+    import polars as pl
+
+__all__ = ["MouselabConfig", "compare", "features", "fit", "q", "simulate", "solve", "yoked"]
+
+_Settings = ParamSpec("_Settings")
+
+
+def _function(module: str, name: str, kind: Callable[_Settings, Any]) -> "Callable[_Settings, pl.DataFrame]":
+    def function(*arguments: _Settings.args, **settings: _Settings.kwargs) -> "pl.DataFrame":
+        require_extra("numba", "mouselab")
+        job = getattr(importlib.import_module(f"{__name__}.jobs.{module}"), name)
+        result = job(checked(kind(*arguments, **settings)))
+        return result.table() if hasattr(result, "table") else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = kind.__doc__
+    vars(function)["__signature__"] = inspect.signature(kind).replace(return_annotation="polars.DataFrame")
+    return function
+
+
+solve = _function("answers", "solve", config.SolveConfig)
+features = _function("answers", "features", config.FeaturesConfig)
+q = _function("answers", "q", config.QConfig)
+simulate = _function("rollouts", "simulate", config.SimulateConfig)
+yoked = _function("rollouts", "yoked", config.YokedConfig)
+compare = _function("comparing", "compare", config.CompareConfig)
+fit = _function("fitting", "fit", config.FitConfig)

@@ -1,0 +1,198 @@
+"""The settings of each command. Each field is also a flag, and its docstring the help."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+from tyro.conf import Positional, arg
+
+from playout.engine.config import LearnConfig
+from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
+
+_Source = Annotated[str, arg(metavar="NAME|FILE")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvConfig:
+    env: _Source = "constant_high"
+    """constant_high, constant_low, increasing, decreasing, low_constant, high_increasing, high_decreasing,
+    large_increasing, or a JSON file with "branching" and "levels", or a structure file."""
+    priors: Annotated[str | None, arg(metavar="NAME|FILE")] = None
+    """Take the priors from this environment or file instead. A structure file has none of its own."""
+    resolution: Annotated[int, Interval(ge=2, le=1000)] = 6
+    """How many values stand for a continuous prior."""
+    cost: float = 1.0
+    """What a click costs. The sign is ignored."""
+    depth_cost: float = 0.0
+    """Added to a click's cost for each level of its depth."""
+    parent_surcharge: float = 0.0
+    """Added to a click's cost if the node's parent is shown. The root always is."""
+    child_surcharge: float = 0.0
+    """Added to a click's cost if one of the node's children is shown."""
+    distance_cost: NonNegative = 0.0
+    """Added to a click's cost for each unit of screen distance from the last click, or from the root."""
+    forward_only: bool = False
+    """Allow clicks only on children of shown nodes."""
+    term_belief: bool = True
+    """Stopping pays the best path's expected sum. If not, it pays the true sum, averaged over best paths."""
+    one_path: bool = False
+    """With --no-term-belief: pay for one of the best paths, drawn uniformly."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactConfig(EnvConfig):
+    max_memory: Positive | None = None
+    """GB that a table of exact values may take. By default, half of this machine's memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyConfig(ExactConfig):
+    policy: Annotated[str, arg(metavar="NAME|RUN|FILE")] = "optimal"
+    """optimal, myopic, random, depth_first, breadth_first, best_first, bmps (untrained),
+    a run of playout mouselab train, or a JSON file of weights."""
+    aspiration: float | None = None
+    """A forward search stops once the best path is expected to pay this much."""
+    pruning: float | None = None
+    """A forward search skips nodes whose best path is expected to pay this or less."""
+    depth_limit: Count | None = None
+    """A forward search goes no deeper."""
+    gap: NonNegative | None = None
+    """A forward search stops once the best path leads the next by this much."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Random:
+    seed: Natural = 0
+    """Decides every random choice."""
+    workers: Count = 1
+    """Threads to work on. The results are the same for any number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeliefsConfig:
+    belief: str | None = None
+    """A value or _ for each node, as in "0 _ 8 _ _"; several go on separate lines. By default, the start."""
+    beliefs: Path | None = None
+    """A file with one belief a line, or a table with a column of them named state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _People:
+    data: Annotated[Positional[Path], arg(metavar="DATA")] = field(kw_only=False)
+    """People's clicks: a table with a row for each trial."""
+    trials: Path | None = None
+    """A JSON file of ground truths, matched by trial_id. Needed if DATA has no state_rewards."""
+    block: str | None = None
+    """Use only the rows of this block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolveConfig(BeliefsConfig, ExactConfig):
+    """Solve the task exactly: V* of a belief, and Q* of each legal action."""
+
+    picture: Path | None = None
+    """Draw the belief's tree, coloured by Q*, to this .png, .svg or .pdf file."""
+    tutor: Path | None = None
+    """Write a JSON map from beliefs to Q* by action: for those given, those of --trials, or else all."""
+    trials: Path | None = None
+    """A JSON file of ground truths. The tutor's map covers every belief that can arise in them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(BeliefsConfig, EnvConfig):
+    """The BMPS features of each legal action."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QConfig(_Random, BeliefsConfig, PolicyConfig):
+    """A policy's Q for each legal action: the expected return of taking it and then following the policy."""
+
+    samples: Annotated[int, Interval(ge=2)] | None = None
+    """Estimate each click's Q from this many rollouts, with a standard error. By default, Q is exact."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateConfig(_Random, PolicyConfig):
+    """Play a policy on each trial's ground truth, or on fresh draws from the priors."""
+
+    trials: Path | None = None
+    """A JSON file of ground truths. Without it, each episode has a ground truth of its own."""
+    repeats: Count | None = None
+    """Episodes for each trial: by default 30, or with no trials 10,000 in all."""
+    record: bool = False
+    """Add each episode's clicks and state_rewards, so that fit can read the table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class YokedConfig(_Random, PolicyConfig, _People):
+    """For each of a person's clicks, the return of making it and then following a policy on that trial."""
+
+    repeats: Count = 300
+    """Rollouts for each click."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareConfig(_Random, PolicyConfig, _People):
+    """How often people click each node, beside how often a policy does on the same trials."""
+
+    repeats: Count = 30
+    """The policy's episodes for each of people's trials."""
+    picture: Path | None = None
+    """Draw the two trees side by side, to this .png, .svg or .pdf file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitConfig(_Random, ExactConfig, _People):
+    """Fit models of people's clicks and stops, and compare them by BIC and held-out likelihood.
+
+    Under each, P(action) = (1 - lapse) softmax(score / temperature) + lapse / legal actions.
+    """
+
+    models: Annotated[tuple[str, ...], arg(metavar="NAME|RUN|FILE ...")] = ("optimal", "myopic", "random")
+    """The policies whose scores to fit. The optimal policy's are Q*."""
+    per_person: bool = False
+    """Fit each pid separately, instead of everyone at once."""
+    costs: tuple[float, ...] = ()
+    """The click costs to try. By default, only --cost."""
+    aspirations: tuple[float, ...] = ()
+    """The aspiration levels to try in a forward search. By default, eight that span the rewards, and none."""
+    prunings: tuple[float, ...] = ()
+    """The pruning levels to try in a forward search. By default, three, and none."""
+    temperature: NonNegative | None = None
+    """Hold the temperature at this value."""
+    lapse: Fraction | None = None
+    """Hold the lapse rate at this value."""
+    folds: Natural = 5
+    """Folds of each person's trials for the held-out likelihood, or 0 for none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MouselabConfig(LearnConfig, EnvConfig):
+    """Find BMPS weights by Bayesian search, or train a network on the same task."""
+
+    learner: Literal["bayes", "ppo", "rloo", "grpo"] = "bayes"
+    """bayes searches for BMPS weights, trying one set in each update. The others train a network."""
+    batch_size: Count | None = None  # type: ignore[assignment]
+    """Problems in each update. By default, 100,000 for bayes and 512 for a network."""
+    form: Literal["stop", "cost"] | None = None
+    """Weigh clicks against a score for stopping (five weights) or against their cost (four) (bayes)."""
+    objective: Literal["return", "yoked"] | None = None
+    """Maximise the expected return, or the mean q of rollouts yoked to the clicks in --data (bayes)."""
+    data: Path | None = None
+    """People's clicks, for the yoked objective (bayes)."""
+    trials: Path | None = None
+    """A JSON file of ground truths, if --data has no state_rewards (bayes)."""
+    block: str | None = None
+    """Use only the rows of --data in this block (bayes)."""
+    width: Count | None = None
+    """Units in each of the network's two hidden layers (not bayes)."""
+
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        network = {"steps": 100, "batch_size": 512, "width": 128}
+        gradient = {
+            name: settings | network for name, settings in super()._learners().items() if name != "mml"
+        }
+        gradient["ppo"] |= {"gamma": 1.0}
+        search = {"steps": 60, "batch_size": 100_000, "form": "stop", "objective": "return"}
+        return {"bayes": search | dict.fromkeys(["data", "trials", "block"]), **gradient}

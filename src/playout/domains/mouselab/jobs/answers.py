@@ -1,0 +1,98 @@
+"""A number for each legal action of each belief: Q*, a policy's Q, or the features."""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from playout.domains.mouselab.agent import Agent, TooLargeError, features_of
+from playout.domains.mouselab.beliefs import beliefs_of, by_action
+from playout.domains.mouselab.config import FeaturesConfig, QConfig, SolveConfig
+from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, TIE, Array, Env
+from playout.domains.mouselab.env_files import env_of
+from playout.domains.mouselab.jobs import pictures, tutor
+from playout.domains.mouselab.kernels.features import FEATURES
+from playout.domains.mouselab.policies import NAMED, policy_of
+from playout.runtime.errors import InputError
+from playout.runtime.shards import map_shards
+from playout.runtime.terminal import progress
+
+_ROLLOUTS_PER_SHARD = 100_000
+
+
+def solve(config: SolveConfig, show_progress: bool = False) -> pl.DataFrame:
+    env = env_of(config)
+    beliefs, texts = beliefs_of(env, config)
+    pictures.check_destination(config.picture)
+    if config.picture and len(beliefs) > 1:
+        raise InputError(f"a picture shows one belief, found {len(beliefs)}")
+    tutored = tutor.beliefs_for(env, config, beliefs)
+
+    def optimal(given: Array) -> Agent:
+        return Agent(env, NAMED["optimal"], given, memory=config.max_memory, show_progress=show_progress)
+
+    values, tutored_values = np.split(_exact(optimal, np.concatenate([beliefs, tutored])), [len(beliefs)])
+    if config.tutor:
+        tutor.write_map(config.tutor, env, tutored, tutored_values)
+    if config.picture:
+        pictures.draw_belief(config.picture, env, beliefs[0], values[0])
+    best = np.broadcast_to(np.nanmax(values, axis=1, keepdims=True), values.shape)
+    loss = np.where(best - values > TIE, best - values, 0.0)
+    wait = np.where(loss > 0, 2 + np.floor(10 * loss + 0.5 + TIE), 0).astype(np.int64)
+    return by_action(
+        env, beliefs, texts, q=values, value=best, loss=loss, wait=wait, best=loss <= NEARLY_BEST + TIE
+    )
+
+
+def features(config: FeaturesConfig) -> pl.DataFrame:
+    env = env_of(config)
+    beliefs, texts = beliefs_of(env, config)
+    columns = dict(zip(FEATURES, np.moveaxis(features_of(env, beliefs), 2, 0), strict=True))
+    return by_action(env, beliefs, texts, **columns).cast({"is_term": pl.Int64, "depth": pl.Int64})
+
+
+def q(config: QConfig, show_progress: bool = False) -> pl.DataFrame:
+    env, policy = env_of(config), policy_of(config)
+    beliefs, texts = beliefs_of(env, config)
+
+    def agent(given: Array) -> Agent:
+        return Agent(env, policy, given, memory=config.max_memory, show_progress=show_progress)
+
+    if config.samples is None:
+        return by_action(env, beliefs, texts, q=_exact(agent, beliefs))
+    return by_action(
+        env, beliefs, texts, **_estimate(env, agent(beliefs), config, config.samples, show_progress)
+    )
+
+
+def _exact(agent: Callable[[Array], Agent], beliefs: Array) -> Array:
+    """From one table for all the beliefs, or if that is too large from one for each."""
+    try:
+        return agent(beliefs).q(beliefs)
+    except TooLargeError:
+        if len(beliefs) == 1:
+            raise
+    values = np.empty(beliefs.shape)
+    for row in np.argsort((beliefs != HIDDEN).sum(1)):  # any that is too large is likely to come first
+        values[row] = agent(beliefs[[row]]).q(beliefs[[row]])[0]
+    return values
+
+
+def _estimate(env: Env, agent: Agent, config: QConfig, samples: int, show_progress: bool) -> dict[str, Array]:
+    beliefs = agent.beliefs
+    rows, actions = np.nonzero(env.legal(beliefs))
+    size = max(_ROLLOUTS_PER_SHARD // samples, 1)
+    shards = [slice(start, start + size) for start in range(0, len(rows), size)]
+
+    def work(shard: slice, seed: int) -> tuple[Array, Array]:
+        returns = agent.play(beliefs[rows[shard]], samples, seed, firsts=actions[shard]).returns
+        scatter = returns - returns[:, :1]  # so that equal returns give their value, and no error, exactly
+        return returns[:, 0] + scatter.mean(1), scatter.std(1, ddof=1) / samples**0.5
+
+    means, errors = np.zeros((2, *beliefs.shape))
+    results = map_shards(work, shards, seed=config.seed, workers=config.workers, threads=True)
+    with progress("actions", len(rows), shown=show_progress and len(shards) > 1) as advance:
+        for shard, result in zip(shards, results, strict=True):
+            means[rows[shard], actions[shard]], errors[rows[shard], actions[shard]] = result
+            advance(min(shard.stop, len(rows)), "")
+    return {"q": means, "se": errors}

@@ -1,0 +1,110 @@
+"""Trees with a colour for each node."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
+from playout.runtime.errors import InputError
+from playout.runtime.files import atomic, make_folder
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.cm import ScalarMappable
+
+_FORMATS = (".png", ".svg", ".pdf")
+_RADIUS, _INCHES_APART, _MOST_INCHES = 0.36, 0.85, 40
+_INK, _FAINT, _BEST = "#1f2328", "#8c959f", "#e16f24"
+
+
+def check_destination(path: Path | None) -> None:
+    if path is not None and (path.suffix.lower() not in _FORMATS or path.is_dir()):
+        raise InputError(f"{path}: expected the name of a picture, ending in {', '.join(_FORMATS)}")
+
+
+def draw_belief(path: Path, env: Env, belief: Array, q: Array) -> None:
+    """A shown node has its value, a hidden one the Q of clicking it, and the root the Q of stopping."""
+    best, clicks = np.nanmax(q), q[:-1][~np.isnan(q[:-1])]
+    least = min(clicks.min(initial=best), best - 10 * NEARLY_BEST)
+    shades = np.array([q[-1], *q[1:-1]])
+    rewards = env.rewards(belief[:-1])
+    labels = [f"stop\n{q[-1]:.2f}"]
+    for node in range(1, env.stop):
+        hidden = "?" if np.isnan(q[node]) else f"{q[node]:.2f}"
+        labels.append(hidden if belief[node] == HIDDEN else f"{rewards[node]:+.4g}")
+    with _panels(path, env.tree, 1, (least, best), "Q* of the click") as ([axes], colours):
+        _draw(axes, env.tree, colours, shades, labels, ringed=shades >= best - NEARLY_BEST)
+        axes.set_title(f"V* = {best:.2f}. The best actions are ringed.", fontsize=11)
+
+
+def draw_clicks(path: Path, env: Env, shares: Sequence[tuple[str, Array]]) -> None:
+    """A tree for each title, with the share of trials in which each node is clicked."""
+    with _panels(path, env.tree, len(shares), (0, 1), "share of trials with a click") as (panels, colours):
+        for axes, (title, share) in zip(panels, shares, strict=True):
+            clicks = share[1 : env.stop]
+            labels = ["start", *(f"{value:.0%}" for value in clicks)]
+            _draw(axes, env.tree, colours, np.array([np.nan, *clicks]), labels, np.zeros(env.stop, bool))
+            axes.set_title(f"{title}\n{clicks.sum():.2f} clicks a trial", fontsize=11, parse_math=False)
+
+
+@contextmanager
+def _panels(
+    path: Path, tree: Tree, count: int, limits: tuple[float, float], legend: str
+) -> Iterator[tuple[list["Axes"], "ScalarMappable"]]:
+    from matplotlib.cm import ScalarMappable  # matplotlib is slow to import
+    from matplotlib.colors import Normalize
+    from matplotlib.figure import Figure
+
+    width, height = np.minimum((np.ptp(_places(tree), axis=0) + 1.2) * _INCHES_APART, _MOST_INCHES)
+    figure = Figure(figsize=(count * max(width, 3.5) + 1.1, max(height, 2.5) + 0.6), layout="constrained")
+    panels, colours = (
+        list(figure.subplots(1, count, squeeze=False)[0]),
+        ScalarMappable(Normalize(*limits), "Blues"),
+    )
+    yield panels, colours
+    figure.colorbar(colours, ax=panels, label=legend, shrink=0.7)
+    make_folder(path.parent, path)
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format=path.suffix.lower()[1:], dpi=150)
+
+
+def _draw(
+    axes: "Axes", tree: Tree, colours: "ScalarMappable", shades: Array, labels: list[str], ringed: Array
+) -> None:
+    """A node whose shade is NaN is a plain square."""
+    from matplotlib.patches import Circle, Rectangle
+
+    places = _places(tree)
+    for node, (x, y) in enumerate(places):
+        if node:
+            axes.plot(*places[[tree.parents[node], node]].T, color=_FAINT, linewidth=1.2, zorder=0)
+        if np.isnan(shades[node]):
+            side, dark = 1.7 * _RADIUS, False
+            axes.add_patch(Rectangle((x - side / 2, y - side / 2), side, side, fc="#eaeef2", ec=_FAINT))
+        else:
+            level = float(np.asarray(colours.norm(shades[node])))
+            fill, dark = colours.cmap(level), level > 0.6
+            edge, line = (_BEST, 3) if ringed[node] else (_FAINT, 1)
+            axes.add_patch(Circle((x, y), _RADIUS, fc=fill, ec=edge, linewidth=line))
+        axes.text(x, y, labels[node], ha="center", va="center", fontsize=9, color="white" if dark else _INK)
+        corner = x + 0.95 * _RADIUS, y - 0.95 * _RADIUS
+        axes.text(*corner, tree.names[node], fontsize=7, color=_FAINT, parse_math=False)
+    low, high = places.min(0) - 0.6, places.max(0) + 0.6
+    axes.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
+    axes.set_axis_off()
+
+
+def _places(tree: Tree) -> Array:
+    """[n, 2], with the nearest two nodes 1 apart: the screen's layout, or else the leaves in a row."""
+    if tree.layout is not None:
+        places = np.array(tree.layout)
+        gaps = np.linalg.norm(places[:, None] - places, axis=2)[np.triu_indices(len(tree), 1)]
+        if gaps.min() > 0:
+            return places / gaps.min()
+    across = {path[-1]: float(column) for column, path in enumerate(tree.paths)}
+    for node in reversed(range(len(tree))):
+        across.setdefault(node, np.mean([across[child] for child in tree.children[node]] or [0]).item())
+    return np.array([(across[node], depth * 1.1) for node, depth in enumerate(tree.depths)])

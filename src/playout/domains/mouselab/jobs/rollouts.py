@@ -1,0 +1,166 @@
+"""Tables of rollouts, perhaps too long for memory: a policy's own, and those yoked to people's clicks."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from playout.domains.mouselab.agent import Agent, features_of
+from playout.domains.mouselab.beliefs import belief_texts
+from playout.domains.mouselab.config import SimulateConfig, YokedConfig
+from playout.domains.mouselab.env import HIDDEN, Array, Env
+from playout.domains.mouselab.env_files import env_of
+from playout.domains.mouselab.kernels.features import FEATURES, TERM_REWARD
+from playout.domains.mouselab.kernels.play import POLICY
+from playout.domains.mouselab.people import People, id_column, read_people, read_trials
+from playout.domains.mouselab.policies import policy_of
+from playout.runtime.shards import map_shards, write_shards
+from playout.runtime.terminal import Advance, progress
+
+_ROWS_PER_SHARD = 100_000
+_PHI = ("voi_myopic", "vpi_action", "vpi_full", "quality_ev", "quality_std", "depth")
+
+
+class Shard(NamedTuple):
+    trials: slice
+    repeats: range
+
+
+@dataclass(frozen=True)
+class ShardedTable:
+    work: Callable[[Shard, int], pl.DataFrame]
+    shards: Sequence[Shard]
+    rows: int
+    config: SimulateConfig | YokedConfig
+    identity: dict[str, Any]
+    """Besides the seed, all that decides the rows."""
+    show_progress: bool
+
+    def _pieces(self) -> Iterator[pl.DataFrame]:
+        pieces = map_shards(self.work, self.shards, **self._how())
+        with self._progress() as advance:
+            for done, piece in enumerate(pieces, 1):
+                advance(done, "")
+                yield piece
+
+    def table(self) -> pl.DataFrame:
+        return pl.concat(self._pieces())
+
+    def write(self, out: Path) -> None:
+        """Write `table()` without holding it in memory. If this is cut short, calling it again goes on."""
+        job = {key: hashlib.sha256(repr(value).encode()).hexdigest() for key, value in self.identity.items()}
+        with self._progress() as advance:
+            write_shards(
+                self.work, self.shards, out, job=job, on_done=lambda n: advance(n, ""), **self._how()
+            )
+
+    def _how(self) -> dict[str, Any]:
+        return {"seed": self.config.seed, "workers": self.config.workers, "threads": True}
+
+    def _progress(self) -> AbstractContextManager[Advance]:
+        return progress("shards", len(self.shards), shown=self.show_progress and len(self.shards) > 1)
+
+
+def _shards(trials: int, repeats: int, rows_per_repeat: float) -> list[Shard]:
+    """Several trials with all of their repeats, or one trial with some."""
+    most = max(int(_ROWS_PER_SHARD / rows_per_repeat), 1)
+    step = max(most // repeats, 1)
+    return [
+        Shard(slice(trial, min(trial + step, trials)), range(repeat, min(repeat + most, repeats)))
+        for trial in range(0, trials, step)
+        for repeat in range(0, repeats, most)
+    ]
+
+
+def simulate(config: SimulateConfig, show_progress: bool = False) -> ShardedTable:
+    env, policy = env_of(config), policy_of(config)
+    trials = read_trials(env, config.trials) if config.trials else None
+    ids = id_column("trial_id", trials.ids) if trials else None
+    known = trials.truths if trials else np.full((1, env.stop), HIDDEN)
+    repeats = config.repeats or (30 if trials else 10_000)
+    agent = Agent(env, policy, memory=config.max_memory, show_progress=show_progress)
+
+    def work(shard: Shard, seed: int) -> pl.DataFrame:
+        truths, each = known[shard.trials], len(shard.repeats)
+        if ids is None:
+            trial_id = pl.Series(np.arange(shard.repeats.start, shard.repeats.stop))
+            if config.record:
+                truths, each = env.draw(each, np.random.default_rng(seed)), 1
+        else:
+            trial_id = ids[shard.trials].gather(np.arange(len(truths)).repeat(each))
+        played = agent.play(env.blank(len(truths)), each, seed, truths=truths, keep=env.stop * config.record)
+        columns = {
+            "util": played.returns.ravel(),
+            "observations": played.clicks.ravel(),
+            "trial_id": trial_id,
+        }
+        table = pl.DataFrame(columns)
+        if not config.record:
+            return table
+        return table.with_columns(recorded(env, played.actions.reshape(-1, env.stop), truths.repeat(each, 0)))
+
+    identity = {"environment": env, "policy": policy, "repeats": repeats, "record": config.record}
+    identity |= {"trials": trials and (trials.ids, known.tobytes())}
+    return ShardedTable(
+        work, _shards(len(known), repeats, 1), len(known) * repeats, config, identity, show_progress
+    )
+
+
+def recorded(env: Env, actions: Array, truths: Array) -> list[pl.Series]:
+    """`clicks` and `state_rewards`, as `read_people` reads them, from actions [N, n] padded with stops."""
+    clicked = actions != env.stop
+    names = id_column("clicks", list(env.tree.names)).gather(np.where(clicked, actions, 0).ravel())
+    clicks = names.reshape(actions.shape).arr.to_list().list.head(pl.lit(pl.Series(clicked.sum(1))))
+    return [clicks, pl.Series("state_rewards", env.rewards(truths)[:, env.tree.listed]).arr.to_list()]
+
+
+class Yoke(NamedTuple):
+    """Where rollouts start. For each trial: the blank belief with the policy to choose, then each click."""
+
+    beliefs: Array
+    firsts: Array
+    truths: Array
+    trials: Array
+
+    @classmethod
+    def to(cls, env: Env, people: People) -> "Yoke":
+        beliefs, actions, trials = people.decisions(env)
+        stops = actions == env.stop
+        beliefs[stops], actions[stops] = env.blank(), POLICY
+        order = np.lexsort((~stops, trials))
+        return cls(beliefs[order], actions[order], people.truths[trials], trials)
+
+
+def yoked(config: YokedConfig, show_progress: bool = False) -> ShardedTable:
+    env, policy = env_of(config), policy_of(config)
+    people = read_people(env, config.data, config.trials, config.block)
+    labels, yoke = people.labels.drop("score", strict=False), Yoke.to(env, people)
+    agent = Agent(env, policy, memory=config.max_memory, show_progress=show_progress)
+
+    def work(shard: Shard, seed: int) -> pl.DataFrame:
+        starts = slice(*yoke.trials.searchsorted([shard.trials.start, shard.trials.stop]))
+        beliefs, firsts, truths, trials = (part[starts] for part in yoke)
+        played = agent.play(beliefs, len(shard.repeats), seed, firsts=firsts, truths=truths, keep=1)
+        start, repeat = np.indices(played.returns.shape).reshape(2, -1)
+        order = np.argsort(trials[start] * len(shard.repeats) + repeat, kind="stable")
+        start, repeat = start[order], repeat[order]
+        action, features = played.actions[start, repeat, 0], features_of(env, beliefs)
+        return labels[trials[start]].with_columns(
+            repeat=repeat + shard.repeats.start,
+            s=belief_texts(env, beliefs).gather(start),
+            a=env.tree.numbers[action],
+            q=played.returns[start, repeat],
+            phi_term_reward=features[start, env.stop, TERM_REWARD],
+            **{f"phi_{name}": features[start, action, FEATURES.index(name)] for name in _PHI},
+            phi_constant=0.0,
+        )
+
+    shards = _shards(len(labels), config.repeats, len(yoke.trials) / len(labels))
+    identity = {"environment": env, "policy": policy, "repeats": config.repeats}
+    identity |= {"data": (labels.rows(), people.truths.tobytes(), people.clicks)}
+    return ShardedTable(work, shards, len(yoke.trials) * config.repeats, config, identity, show_progress)

@@ -1,0 +1,1 @@
+"""`playout mouselab train`: the search for BMPS weights, and the tensor task for the other learners."""
