@@ -21,7 +21,7 @@ METHODS = {
     "MeRL, warm start and the policy's own dev successes": gru(
         learner="merl", warm_start=150, dev_paths="none"
     ),
-    "MeRL, original form": gru(learner="merl", merl_form="original"),
+    "MeRL, original form": gru(learner="merl", merl_form="original", meta_learning_rate=0.005),
     "Oracle": gru(learner="mapo", paths="gold"),
 }
 

@@ -9,6 +9,7 @@ The phases, each there only if it is needed, share the job's buffers:
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
@@ -16,20 +17,22 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from playout.core.batch import take, to_device
+from playout.core.batch import Batch, take, to_device
 from playout.core.checks import count_actions
 from playout.core.context import generator
 from playout.core.rollout import rollout
 from playout.engine.buffer_config import BUFFER_LEARNERS, BufferConfig
 from playout.engine.buffer_results import empty_buffers, with_features, with_unseen, write_auxiliary
-from playout.engine.config import EvalConfig, RunConfig, RunPlayConfig
+from playout.engine.config import EvalConfig, PlayConfig, RunConfig, RunPlayConfig
 from playout.engine.evaluation import Evaluation
 from playout.engine.job import Phase, RolloutJob
 from playout.engine.learners import adam_of, practice_of, settings_of
+from playout.engine.play import Player, Stage
 from playout.engine.setup import Setup
 from playout.learn.auxiliary import (
     FEATURE_VALUE,
     AuxiliaryReward,
+    Context,
     CountReward,
     LinearReward,
     checked_context,
@@ -88,7 +91,10 @@ class BufferJob(RolloutJob[B]):
             dev = replace(practice, problems=self.setup.dev)
             dev = replace(dev, batch_size=min(dev.batch_size, len(self.dev_buffers.solutions)))
             return MeRL(
-                *(practice, adam, settings, self.buffers),
+                practice,
+                adam,
+                settings,
+                self.buffers,
                 meta=settings_of(config, MetaSettings),
                 reward=self.reward.to(self.device),
                 dev=Replays(dev, self.dev_buffers, "dev"),
@@ -112,14 +118,14 @@ class BufferJob(RolloutJob[B]):
         setup = with_unseen(super().setup_for(config))
         return with_features(setup) if "features" in config._extras() else setup
 
-    def _add_phase(self, name: str, module: nn.Module, learner: Any, steps: int | None, **more: Any) -> None:
+    def _add_phase(self, name: str, module: nn.Module, learner: Callable[[], Learner], steps: int | None, **more: Any) -> None:
         every = self.config.checkpoint_every
         own = RunConfig(
             seed=derive_seed(self.config.seed, name), steps=steps, eval_every=every, checkpoint_every=every
         )
         self.phases[name] = Phase(module, learner, replace(own, **more))
 
-    def _add_search(self, name: str, search: Search, problems: Any, buffers: SuccessBuffers) -> None:
+    def _add_search(self, name: str, search: Search, problems: Batch, buffers: SuccessBuffers) -> None:
         steps = math.ceil(len(buffers.solutions) / PROBLEMS_PER_UPDATE)
         self._add_phase(name, buffers, partial(BufferSearch, search, problems, buffers), steps)
 
@@ -153,9 +159,9 @@ class BufferJob(RolloutJob[B]):
             learner = self._on_top(self._practice(on_copy=True), top)
             for update in range(cast(int, config.trial_steps)):
                 learner.update(generator(self.device, config.seed, "trial", update))
-            trial = RolloutJob(config, replace(self.setup, policy=learner.practice.policy))
-            trial.device = self.device
-            return trial.dev().mean_return
+            trial = replace(self.setup, policy=learner.practice.policy, test=self.setup.dev)
+            player = Player(Stage(trial, self.device, config.threads), PlayConfig(seed=config.seed), self.judged)
+            return player.evaluate().mean_return
 
         return RewardSearch(self.reward, Replays(self._practice(), self.buffers), judge, config.seed)
 
@@ -164,18 +170,19 @@ class BufferJob(RolloutJob[B]):
         if kind == "counts" or (kind is None and setup.features is None):
             tokens = max(int(self._context(problems).max()) for problems in (setup.train, setup.dev))
             unit = _POSTERIOR_UNIT if self.config.merl_form == "posterior" else FEATURE_VALUE
-            return CountReward(cast(Any, setup.context), self._actions, tokens, unit)
+            return CountReward(self._context, self._actions, tokens, unit)
         if setup.features is None:
             raise InputError("auxiliary is 'features', but the task gives no `features`")
         rng = generator(self._home, 0)
         trial = rollout(setup.task, setup._policy, take(setup.train, torch.arange(1)), rng=rng)
         return LinearReward(setup.features, checked_features(setup.features, trial).shape[1])
 
-    def _context(self, problems: Any) -> Tensor:
+    @property
+    def _context(self) -> Context:
         if self.setup.context is None:
             other = "" if self.config.learner == "inverse" else ", or `features`"
             raise InputError(f"{self.config.learner} needs the task's `context`{other}, and it has none")
-        return checked_context(self.setup.context, problems)
+        return partial(checked_context, self.setup.context)
 
     @cached_property
     def _actions(self) -> int:

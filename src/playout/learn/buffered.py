@@ -6,7 +6,7 @@ and takes one step. The sum over a buffer is exact unless the settings ask for f
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,16 @@ class Lesson(NamedTuple):
     """Bool [B]. The others were sampled just now."""
     preference: Tensor
     """[B], the auxiliary reward."""
+
+    @classmethod
+    def of(cls, episodes: Episodes) -> Self:
+        """With every episode buffered, and none preferred."""
+        return cls(episodes, torch.ones_like(episodes.truncated), torch.zeros_like(episodes.bootstrap))
+
+    @property
+    def problems(self) -> int:
+        """How many have an episode here."""
+        return len(self.episodes.problem.unique())
 
     def candidates(self, logprobs: Tensor) -> Candidates:
         episodes = self.episodes
@@ -98,16 +108,14 @@ class BufferLearner(GradientLearner):
         return torch.cat(parts).sum(1)
 
     def _lesson(self, rows: Tensor, played: Episodes | None, rng: torch.Generator) -> Lesson | None:
-        episodes = self.replays(rows, rng)
-        if episodes is None:
+        if (episodes := self.replays(rows, rng)) is None:
             return None
-        buffered = torch.ones_like(episodes.truncated)
+        lesson = Lesson.of(episodes)
         if played is not None and len(outside := self._outside(rows, played)):
-            both = join([episodes, outside], episodes.problems)
             problem, order = torch.cat([episodes.problem, outside.problem]).sort(stable=True)
-            episodes, buffered = replace(both.select(order), problem=problem), order < len(episodes)
-        preference = self.prefer(rows, episodes) if self.prefer else torch.zeros_like(episodes.bootstrap)
-        return Lesson(episodes, buffered, preference)
+            both = replace(join([episodes, outside], episodes.problems).select(order), problem=problem)
+            lesson = Lesson.of(both)._replace(buffered=order < len(episodes))
+        return lesson._replace(preference=self.prefer(rows, lesson.episodes)) if self.prefer else lesson
 
     def _outside(self, rows: Tensor, played: Episodes) -> Episodes:
         """The samples outside the buffers that the objective gives weight: for RAML, each distinct one."""
@@ -124,35 +132,34 @@ class BufferLearner(GradientLearner):
         return played.select(played.problem.new_tensor([*kept.values()]))
 
     def _learn(self, lesson: Lesson, rng: torch.Generator) -> Metrics:
-        settings, episodes, metrics = self.settings, lesson.episodes, {}
-        problems = len(episodes.problem.unique())
-
-        @torch.no_grad()
-        def weigh(logprobs: Tensor) -> Tensor:
-            found = lesson.candidates(logprobs)
-            total = (logprobs.exp() * found.buffered).sum().item()
-            metrics["buffer_probability"], chosen = total / problems, self.weigh(found)
-            if settings.buffer_top:
-                chosen = weights.heaviest(found, chosen, settings.buffer_top)
-            return (
-                weights.drawn(found, chosen, settings.buffer_draws, rng) if settings.buffer_draws else chosen
-            )
-
-        # The weights come from the pass that learns, unless that sees only a part of the episodes.
-        known: Tensor | None = None
+        """The pass that learns also gives the weights, unless it is to see only a part of the episodes."""
+        settings, episodes = self.settings, lesson.episodes
+        found, weight = None, None
         if settings.buffer_top or settings.buffer_draws or self.adam.settings.micro_batch:
-            known = weigh(self.likelihoods(episodes))
-            if settings.buffer_top or settings.buffer_draws:
-                used = known.nonzero()[:, 0]
-                episodes, known = episodes.select(used), known[used]
+            found = lesson.candidates(self.likelihoods(episodes))
+            episodes, weight = self._thin(episodes, found, rng)
 
         def terms(scores: Scores, rows: Tensor) -> dict[str, Tensor]:
-            weight = weigh(scores.logprobs.sum(1)) if known is None else known[rows]
-            found = {"loss/policy": -weight[:, None] * scores.logprobs, "entropy": scores.entropy.detach()}
-            return found | {"loss/entropy": -settings.entropy * scores.entropy} if settings.entropy else found
+            nonlocal found, weight
+            if weight is None:
+                found = lesson.candidates(scores.logprobs.detach().sum(1))
+                weight = self.weigh(found).detach()
+            losses = {"loss/policy": -weight[rows, None] * scores.logprobs}
+            bonus = {"loss/entropy": -settings.entropy * scores.entropy} if settings.entropy else {}
+            return losses | {"entropy": scores.entropy.detach()} | bonus
 
-        learned = self.descend(episodes, terms, problems)
-        return metrics | learned
+        metrics = self.descend(episodes, terms, lesson.problems)
+        assert found is not None
+        return {"buffer_probability": found.logprobs[found.buffered].exp().sum().item() / lesson.problems} | metrics
+
+    @torch.no_grad()
+    def _thin(self, episodes: Episodes, found: Candidates, rng: torch.Generator) -> tuple[Episodes, Tensor]:
+        """The episodes that are left after `buffer_top` and `buffer_draws`, and their weights."""
+        top, draws, weight = self.settings.buffer_top, self.settings.buffer_draws, self.weigh(found)
+        weight = weights.heaviest(found, weight, top) if top else weight
+        weight = weights.drawn(found, weight, draws, rng) if draws else weight
+        used = weight.nonzero()[:, 0]
+        return (episodes.select(used), weight[used]) if top or draws else (episodes, weight)
 
     def state_dict(self) -> State:
         return {**super().state_dict(), "buffers": self.buffers.state_dict()}

@@ -24,12 +24,11 @@ import torch
 from torch import Tensor, nn
 
 from playout.core.types import Episodes
-from playout.learn import weights
 from playout.learn.adam import Adam, AdamSettings
 from playout.learn.base import Metrics, Practice, State
 from playout.learn.buffered import BufferLearner, BufferSettings, Lesson, collect
 from playout.learn.buffers import Replays, SuccessBuffers
-from playout.learn.weights import Candidates
+from playout.learn.weights import Candidates, mapo
 
 _NUDGE = 1e-2
 """How far, in norm, the parameters move each way to measure a slope."""
@@ -89,9 +88,7 @@ class MeRL(BufferLearner):
             return metrics
         with _at(parameters, before):
             logprobs, slopes = self._slopes(lesson.episodes, direction)
-        gain = (self.weigh(lesson.candidates(logprobs)) * slopes).sum() / len(
-            lesson.episodes.problem.unique()
-        )
+        gain = (self.weigh(lesson.candidates(logprobs)) * slopes).sum() / lesson.problems
         (-self.adam.settings.learning_rate * gain).backward()
         norm = self._clip()
         self.meta_adam.step(self.updates)
@@ -104,14 +101,10 @@ class MeRL(BufferLearner):
         if (episodes := self.dev(rows, rng)) is None:
             return None
         logprobs = self.practice.policy.score(episodes).logprobs.sum(1)
-        found = Lesson(episodes, episodes.valid[:, 0], torch.zeros_like(logprobs)).candidates(
-            logprobs.detach()
-        )
-        original = self.meta.merl_form == "original"
-        weight = (
-            weights.mapo(found) if original else found.softmax(found.logprobs - self._by_chance(episodes))
-        )
-        objective = (weight * logprobs).sum() / len(episodes.problem.unique())
+        lesson = Lesson.of(episodes)
+        found, original = lesson.candidates(logprobs.detach()), self.meta.merl_form == "original"
+        weight = mapo(found) if original else found.softmax(found.logprobs - self._by_chance(episodes))
+        objective = (weight * logprobs).sum() / lesson.problems
         gradient = torch.autograd.grad(objective, [*self.adam.parameters.values()], materialize_grads=True)
         return [*gradient] if original else [g * s for g, s in zip(gradient, self.scales(), strict=True)]
 
@@ -131,10 +124,9 @@ class MeRL(BufferLearner):
         parameters = [*self.adam.parameters.values()]
         step = _NUDGE / nn.utils.get_total_norm(direction).clamp(min=1e-20)
         sides = []
-        for sign in (1, -1):
-            with _at(
-                parameters, [p.detach() + sign * step * d for p, d in zip(parameters, direction, strict=True)]
-            ):
+        for nudge in (step, -step):
+            moved = [p.detach() + nudge * d for p, d in zip(parameters, direction, strict=True)]
+            with _at(parameters, moved):
                 sides.append(self.likelihoods(episodes))
         return (sides[0] + sides[1]) / 2, (sides[0] - sides[1]) / (2 * step)
 
@@ -169,10 +161,14 @@ class MeRL(BufferLearner):
 @contextmanager
 def _at(parameters: Sequence[nn.Parameter], values: Sequence[Tensor]) -> Iterator[None]:
     """Give `parameters` these values inside the block."""
+
+    def assign(tensors: Sequence[Tensor]) -> None:
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            parameter.detach().copy_(tensor)
+
     own = [parameter.detach().clone() for parameter in parameters]
-    with torch.no_grad():
-        torch._foreach_copy_([*parameters], [*values])
-        try:
-            yield
-        finally:
-            torch._foreach_copy_([*parameters], own)
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(own)

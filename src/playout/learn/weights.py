@@ -37,6 +37,10 @@ class Candidates(NamedTuple):
         """π_B of each episode's problem."""
         return self.table(self.logprobs.exp() * self.buffered, fill=0).sum(1)[self.problem]
 
+    def solved(self) -> Tensor:
+        """Whether each episode's problem has anything in its buffer."""
+        return self.table(self.buffered, fill=False).any(1)[self.problem]
+
     def table(self, values: Tensor, fill: float = _NEVER) -> Tensor:
         """[B] to [P, N], a row for each problem."""
         rows, places = self._cells()
@@ -66,8 +70,7 @@ def raml(found: Candidates, temperature: float) -> Tensor:
 
     Failures count too, for a problem that has a solution. As τ falls to 0 it becomes IML.
     """
-    solved = found.table(found.buffered, fill=False).any(1)[found.problem]
-    return found._replace(buffered=solved).softmax(found.returns / temperature)
+    return found._replace(buffered=found.solved()).softmax(found.returns / temperature)
 
 
 def mml(found: Candidates) -> Tensor:
@@ -85,8 +88,7 @@ def mapo(found: Candidates, samples: int = 0, floor: float = 0.1) -> Tensor:
     `samples` episodes that fell outside the buffer. With no floor this is the gradient of E[R].
     """
     inside = found.buffer_probability()
-    solved = found.table(found.buffered, fill=False).any(1)[found.problem]
-    short = solved & (inside < floor)
+    short = found.solved() & (inside < floor)
     outside = torch.where(short, (1 - floor) / (1 - inside), 1) / max(samples, 1)
     return found.returns * torch.where(found.buffered, inside.clamp(min=floor) * mml(found), outside)
 
