@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from playout.core.batch import Batch, take, to_device
 from playout.core.checks import count_actions
@@ -118,7 +118,9 @@ class BufferJob(RolloutJob[B]):
         setup = with_unseen(super().setup_for(config))
         return with_features(setup) if "features" in config._extras() else setup
 
-    def _add_phase(self, name: str, module: nn.Module, learner: Callable[[], Learner], steps: int | None, **more: Any) -> None:
+    def _add_phase(
+        self, name: str, module: nn.Module, learner: Callable[[], Learner], steps: int | None, **more: Any
+    ) -> None:
         every = self.config.checkpoint_every
         own = RunConfig(
             seed=derive_seed(self.config.seed, name), steps=steps, eval_every=every, checkpoint_every=every
@@ -160,7 +162,9 @@ class BufferJob(RolloutJob[B]):
             for update in range(cast(int, config.trial_steps)):
                 learner.update(generator(self.device, config.seed, "trial", update))
             trial = replace(self.setup, policy=learner.practice.policy, test=self.setup.dev)
-            player = Player(Stage(trial, self.device, config.threads), PlayConfig(seed=config.seed), self.judged)
+            player = Player(
+                Stage(trial, self.device, config.threads), PlayConfig(seed=config.seed), self.judged
+            )
             return player.evaluate().mean_return
 
         return RewardSearch(self.reward, Replays(self._practice(), self.buffers), judge, config.seed)

@@ -150,7 +150,9 @@ class BufferLearner(GradientLearner):
 
         metrics = self.descend(episodes, terms, lesson.problems)
         assert found is not None
-        return {"buffer_probability": found.logprobs[found.buffered].exp().sum().item() / lesson.problems} | metrics
+        return {
+            "buffer_probability": found.logprobs[found.buffered].exp().sum().item() / lesson.problems
+        } | metrics
 
     @torch.no_grad()
     def _thin(self, episodes: Episodes, found: Candidates, rng: torch.Generator) -> tuple[Episodes, Tensor]:

@@ -11,7 +11,7 @@ import torch
 
 import playout
 from examples import programs
-from playout import InputError, PassFail
+from playout import PassFail, PlayoutError
 from playout.core.context import seeded_globals
 from playout.domains.custom import TaskConfig
 from playout.domains.custom.verified import verified_setup
@@ -111,7 +111,7 @@ def test_a_verifier_that_raises_is_named_and_the_mended_run_ends_as_an_unbroken_
     playout.train(config, "whole")
     offer(features=features, verify=fragile)
     named = r"verify failed on training problem 20 \(\{.*plus.*\) and the sequence \['.*: ZeroDivisionError"
-    with pytest.raises(InputError, match=named):
+    with pytest.raises(PlayoutError, match=named):
         playout.train(config, "run")
     offer(features=features)
     run = playout.resume("run", code=NAME)

@@ -10,7 +10,7 @@ import numpy as np
 
 from playout.domains.custom.passfail import PassFail, Tokens
 from playout.learn.buffers import Solution
-from playout.runtime.errors import InputError, brief, describe
+from playout.runtime.errors import InputError, RewardError, brief, describe
 
 T = TypeVar("T")
 
@@ -117,8 +117,10 @@ class Case:
             return read(getattr(self.rules.given, name)(self.problem, *arguments))
         except Exception as error:
             sequence = "".join(f" and the sequence {list(tokens)}" for tokens in arguments)
-            reason = error if isinstance(error, InputError) else describe(error)
-            raise InputError(f"{name} failed on {self}{sequence}: {reason}") from error
+            if isinstance(error, InputError):
+                raise InputError(f"{name} failed on {self}{sequence}: {error}") from error
+            kind = RewardError if name == "verify" else InputError
+            raise kind(f"{name} failed on {self}{sequence}: {describe(error)}") from error
 
     def __str__(self) -> str:
         return f"{self.name} ({brief(self.problem)})"
