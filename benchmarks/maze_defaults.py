@@ -12,7 +12,6 @@ METHODS = {
     "`--vocabulary 3 1 4 2`": MazeConfig(vocabulary=(3, 1, 4, 2)),
     "`--order forward`": MazeConfig(order="forward"),
     "`--paths none`": MazeConfig(paths="none"),
-    "`--network position`": MazeConfig(network="position"),
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from playout import Forced, Output, Scores, Setup, Step, rollout
+from playout import Forced, Output, PassFail, Scores, Setup, Step, rollout
 from playout.core.context import seeded_globals
 
 PLAYOUT = [sys.executable, "-m", "playout"]
@@ -131,3 +131,18 @@ def faulty():
         return zero + float(fault)
 
     return _setup(Slippery(), reward=reward)
+
+
+def terms():
+    """Write the digits of a text, told only whether they add up."""
+    texts = [" ".join(digits) for count in (1, 2) for digits in itertools.product("123", repeat=count)]
+    return PassFail(
+        train=texts[:8],
+        dev=texts[8:],
+        test=texts,
+        context=str,
+        vocabulary=["0", "1", "2", "3"],
+        stop="0",
+        max_length=3,
+        verify=lambda text, tokens: sum(map(int, tokens)) == sum(map(int, text.split())),
+    )

@@ -1,5 +1,6 @@
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import polars as pl
@@ -94,7 +95,8 @@ STORED = sorted((Path(__file__).parents[1] / "stored").glob("*/run.json"))
 def test_a_run_stored_by_each_release_gives_its_result_and_goes_on(stored):
     shutil.copytree(stored.parent, "run")
     manifest = json.loads(stored.read_text())
-    code = [named("twos")] if manifest["domain"] == "custom" else []
+    task = tomllib.loads(Path("run/config.toml").read_text()).get("task")
+    code = [named(task.partition(":")[2])] if manifest["domain"] == "custom" else []
     found = playout.load("run", code=code).evaluate()
     assert (found.mean_return, found.mean_length) == pytest.approx(
         (manifest["result"]["mean_return"], manifest["result"]["mean_length"])
