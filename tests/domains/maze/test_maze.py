@@ -159,8 +159,8 @@ def test_mazes_read_back(mazes, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"grid": [*GRID, [-1]]}, "maze 'small': the grid should be a rectangle"),
-        ({"grid": [row[1:] for row in GRID]}, "maze 'small': the grid should include its border"),
+        ({"grid": [*GRID, [-1]]}, "the grid should be a rectangle"),
+        ({"grid": [row[1:] for row in GRID]}, "the grid should include its border"),
         ({"grid": [[-1] * 3] * 3}, "no goal"),
         ({"grid": [[-1, "x"]]}, r"grid\[0\]\[1\]: Input should be a valid integer"),
         ({"instruction": [1, 5]}, "from 1 to 4, found 5"),
@@ -174,5 +174,5 @@ def test_mazes_read_back(mazes, name):
 )
 def test_a_malformed_maze_is_named(change, message):
     Path("a.jsonl").write_text(json.dumps(vars(SMALL)) + "\n" + json.dumps(vars(SMALL) | change))
-    with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
+    with pytest.raises(InputError, match=f"a.jsonl, line 2: maze 'small': .*{message}"):
         read_mazes(Path("a.jsonl"), 4)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import polars as pl
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, default_start
 from playout.domains.maze.pickles import is_pickle, read_pickle
 from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import read_table, write_table
+from playout.runtime.tables import Table, read_table, write_table
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,24 @@ def read_mazes(path: Path, tokens: int, seed: int = 0) -> list[Maze]:
     return mazes
 
 
+@dataclass(frozen=True)
+class _MazeTable(Table):
+    """Its errors name the maze as well as the line."""
+
+    names: Sequence[str] = ()
+
+    def error(self, row: int, message: str) -> InputError:
+        return super().error(row, f"maze {brief(self.names[row])}: {message}")
+
+
 def _read_table(path: Path, tokens: int) -> list[Maze]:
-    table = read_table(path, expect=["grid", "instruction"])
+    plain = read_table(path, expect=["grid", "instruction"])
+    names = [
+        str(row) if name is None else name for row, name in enumerate(plain.texts("name", optional=True))
+    ]
+    table = _MazeTable(**vars(plain), names=names)
     columns: list[list[Any]] = [
-        table.texts("name", optional=True).to_list(),
+        names,
         table.values("grid", list[list[int]]),
         table.values("instruction", list[int]),
         table.values("start", tuple[int, int], optional=True),
@@ -50,13 +65,12 @@ def _read_table(path: Path, tokens: int) -> list[Maze]:
     ]
     mazes = []
     for row, (name, grid, instruction, start, limit, paths, gold) in enumerate(zip(*columns, strict=True)):
-        name = str(row) if name is None else name
         if not (fault := _grid_fault(grid)):
             limit = default_limit(grid) if limit is None else limit
             mazes.append(Maze(name, grid, instruction, start or default_start(grid), limit, paths, gold))
             fault = _fault(mazes[-1], tokens)
         if fault:
-            raise table.error(row, f"maze {brief(name)}: {fault}")
+            raise table.error(row, fault)
     return mazes
 
 
