@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ def _read_table(path: Path, tokens: int) -> list[Maze]:
     names = [
         str(row) if name is None else name for row, name in enumerate(plain.texts("name", optional=True))
     ]
-    table = _MazeTable(**vars(plain), names=names)
+    table = _MazeTable(**{field.name: getattr(plain, field.name) for field in fields(plain)}, names=names)
     columns: list[list[Any]] = [
         names,
         table.values("grid", list[list[int]]),
