@@ -143,7 +143,7 @@ def test_other_kinds_of_row_and_other_blocks_are_left_out():
     rows = [
         trial([], queries="", state_rewards="", trial_type="survey-text", block="test"),
         trial([1], trial_type="mouselab-mdp", block="training"),
-        trial([2], trial_type="mouselab-mdp", block="test"),
+        trial([2], trial_type="mouselab-mdp", block="Test"),
     ]
     assert read(rows).clicks == [[1], [2]]
     assert read(rows, block="test").clicks == [[2]]

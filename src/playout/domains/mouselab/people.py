@@ -106,7 +106,7 @@ def read_people(env: Env, path: Path, trials: Path | None = None, block: str | N
     if "pid" in labels and labels["pid"].has_nulls():
         raise table.error(rows[labels["pid"].is_null().arg_true()[0]], "pid is missing")
     if "score" in table:
-        labels = labels.with_columns(score=table.floats("score", optional=True).gather(rows))
+        labels = labels.with_columns(score=table.floats("score", optional=True).fill_nan(None).gather(rows))
     return People(labels, np.array(truths, np.int16), clicks)
 
 
@@ -134,7 +134,7 @@ def _rows(table: Table, clicks: list[Any], block: str | None) -> list[int]:
     if block is None:
         return rows
     blocks = _names(table, table.find("block"))
-    if not (kept := [row for row in rows if blocks[row] == name_of(block)]):
+    if not (kept := [row for row in rows if blocks[row].casefold() == name_of(block).casefold()]):
         raise InputError(f"{table.path} has no block {block!r}; it has {brief(sorted(set(blocks)))}")
     return kept
 
