@@ -202,3 +202,9 @@ def test_a_table_is_restored_with_its_own_headers_and_types(name, content, last)
 def test_a_negative_number_held_as_text_is_written_as_a_number():
     write_table(Path("a.csv"), pl.DataFrame({"a": ["-1.5", "-1+1"], "b": ["-2e-3", "'-2"]}))
     assert Path("a.csv").read_text() == "a,b\n-1.5,-2e-3\n'-1+1,''-2\n"
+
+
+def test_a_parquet_file_larger_than_a_read_buffer_reads():
+    frame = pl.DataFrame({"n": range(200_000)})
+    frame.write_parquet("a.parquet", compression="uncompressed")
+    assert read_table(Path("a.parquet")).frame.equals(frame)

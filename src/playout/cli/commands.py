@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import maze, mouselab, runs, text
+from playout.cli import maze, mouselab, runs, slate, text
 from playout.cli.command import training
 from playout.domains.custom import TaskConfig
 from playout.domains.gym import GymConfig
@@ -12,6 +12,7 @@ COMMANDS = {
     "task train": training("train on a task of your own", TaskConfig),
     **maze.COMMANDS,
     **text.COMMANDS,
+    **slate.COMMANDS,
     **mouselab.COMMANDS,
     **runs.COMMANDS,
 }

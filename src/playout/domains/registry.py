@@ -28,6 +28,8 @@ KINDS = {
     "text-reward": Kind("text", "RewardConfig", "reward_setup", needs=("transformers",)),
     "maze": Kind("maze", "MazeConfig"),
     "mouselab": Kind("mouselab", "MouselabConfig", "training.setup", needs=("numba", "optuna")),
+    "slate": Kind("slate", "SlateConfig"),
+    "slate-online": Kind("slate", "SlateOnlineConfig", module="online"),
 }
 """By the name that a run stores as its domain."""
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from playout.learn.base import Learner
 
 _MONTE_CARLO = {
-    "learning_rate": 3e-3,
+    "learning_rate": 1e-2,
     "samples_per_problem": 1,
     "minibatches": 8,
     "gamma": 0.99,
@@ -21,7 +21,7 @@ _MONTE_CARLO = {
     "target_every": 8,
 }
 Q_LEARNERS: dict[str, dict[str, Any]] = {
-    **{name: _MONTE_CARLO | {"lam": 0.7} for name in ("q", "double-q", "sarsa")},
+    **{name: _MONTE_CARLO | {"lam": 0.9} for name in ("q", "double-q", "sarsa")},
     "mc": _MONTE_CARLO,
 }
 

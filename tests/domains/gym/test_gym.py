@@ -101,3 +101,9 @@ def test_an_id_that_imports_a_module_needs_consent():
 def test_an_unsuitable_environment_is_refused(cli, arguments, message):
     assert message in cli("gym", "train", *arguments, status=2).err
     assert not list(Path().iterdir())
+
+
+def test_q_learning_crosses_the_frozen_lake(cli):
+    arguments = ["FrozenLake-v1", "--env-kwargs", '{"is_slippery": false}', "--max-episode-steps", 20]
+    printed = cli("gym", "train", *arguments, "--learner", "q", "--epsilon", 0.8, "--steps", 40, "--json").out
+    assert json.loads(printed)["mean_return"] == 1

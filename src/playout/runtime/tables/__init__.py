@@ -1,6 +1,6 @@
 """The one table reader and writer: CSV, TSV, JSON Lines and Parquet, with or without gzip."""
 
-from playout.runtime.tables.read import read_pieces, read_table, table_format
+from playout.runtime.tables.read import joined, read_pieces, read_table, table_format
 from playout.runtime.tables.table import Table, column_key
 from playout.runtime.tables.write import check_destination, write_table
 
@@ -8,6 +8,7 @@ __all__ = [
     "Table",
     "check_destination",
     "column_key",
+    "joined",
     "read_pieces",
     "read_table",
     "table_format",

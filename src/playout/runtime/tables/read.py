@@ -36,7 +36,11 @@ def read_table(path: Path, expect: Sequence[str] = ()) -> Table:
     `expect` lists column names the caller may ask for. In a delimited file, the first line
     that holds one of them is the header, and it decides the delimiter.
     """
-    pieces = list(read_pieces(path, expect))
+    return joined(list(read_pieces(path, expect)))
+
+
+def joined(pieces: Sequence[Table]) -> Table:
+    """The table that the pieces of one file add up to."""
     if len(pieces) == 1:
         return pieces[0]
     frame = pl.concat([piece.frame for piece in pieces], how="diagonal")
@@ -80,7 +84,7 @@ def _pieces(path: Path, expect: Sequence[str]) -> Iterator[Table]:
 
 def _read_parquet(path: Path) -> Table:
     with open_bytes(path) as file:
-        source = file if isinstance(file, io.BufferedReader) else io.BytesIO(file.read())
+        source = io.BytesIO(file.read())  # given a file, polars would start where its buffer ends
         try:
             version = pl.read_parquet_metadata(source).get(VERSION_KEY, "1")
             check_format("table", int(version) if version.isdecimal() else version, path)

@@ -45,7 +45,7 @@ def write_table(path: Path, table: pl.DataFrame | pl.LazyFrame) -> None:
                 text = piece.write_ndjson()
             else:
                 separator = "\t" if kind == "tsv" else ","
-                text = guard(_flat(piece)).write_csv(separator=separator, include_header=index == 0)
+                text = guard(flat(piece)).write_csv(separator=separator, include_header=index == 0)
             file.write(text.encode())
 
 
@@ -54,7 +54,7 @@ def _pieces(table: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
     yield from table.iter_slices() if isinstance(table, pl.DataFrame) else table.collect_batches()
 
 
-def _flat(frame: pl.DataFrame) -> pl.DataFrame:
+def flat(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(
         pl.Series(column.name, [v if v is None else json.dumps(v) for v in column.to_list()], dtype=pl.String)
         for column in frame

@@ -1,0 +1,77 @@
+"""The slate commands."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import Positional, arg
+
+from playout.cli.command import Command, training
+from playout.cli.parsing import Options
+from playout.domains.slate import SlateConfig, SlateOnlineConfig
+from playout.runtime.config import Count
+from playout.runtime.terminal import printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RerankConfig:
+    k: Annotated[Count | None, arg(aliases=["-k"])] = None
+    """The most items in a list. By default, as in training."""
+    best_of: Count | None = None
+    """Serve the evaluator's pick of this many generated lists. By default, as in training."""
+    allow_pickle: bool = False
+    """Read the pickled arrays in npz shards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rerank(Options):
+    """Order each list's candidates, and give back their rows with a rank and a score.
+
+    The rank is empty for a candidate that was not chosen. With no --out, the rows are printed as CSV.
+    """
+
+    run: Annotated[Positional[Path], arg(metavar="RUN")]
+    """A slate run, or a copy of its policy/reranker.safetensors."""
+    candidates: Annotated[Positional[Path], arg(metavar="CANDIDATES")]
+    """A table with the list, item and feature columns of the training log, or a file in its layout."""
+    out: Path | None = None
+    """Write a .parquet, .csv, .tsv or .jsonl table."""
+    device: str = "auto"
+    """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
+
+
+def _rerank(config: _RerankConfig, options: _Rerank) -> None:
+    from playout.domains.slate.serving import open_reranker, rerank_file
+    from playout.runtime.tables import check_destination, write_table
+    from playout.runtime.tables.formulas import guard
+    from playout.runtime.tables.write import flat
+
+    out = options.out
+    form = check_destination(out, options.candidates) if out else "jsonl" if options.json else "csv"
+    reranker = open_reranker(options.run, options.device)
+    rows = rerank_file(
+        reranker,
+        options.candidates,
+        config.k,
+        config.best_of,
+        typed=form not in ("csv", "tsv"),
+        allow_pickle=config.allow_pickle,
+    )
+    lists = int((rows["rank"] == 1).sum())
+    summary = {"lists": lists, "rows": len(rows)}
+    if out is not None:
+        write_table(out, rows)
+        said = f"Wrote {len(rows):,} rows of {lists:,} lists to {out}"
+        print(json.dumps(summary | {"out": str(out)}) if options.json else printable(said))
+    elif options.json:
+        print(json.dumps(summary | {"candidates": json.loads(rows.write_json())}))
+    else:
+        print(printable(guard(flat(rows)).write_csv()), end="")
+
+
+COMMANDS = {
+    "slate train": training("turn a click log into a list re-ranker, and estimate its lift", SlateConfig),
+    "slate online": training("train a re-ranker in rounds against a simulated user", SlateOnlineConfig),
+    "slate rerank": Command("order new candidates with a run's re-ranker", _RerankConfig, _Rerank, _rerank),
+}

@@ -1,0 +1,144 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+from tyro.conf import Positional, arg
+
+from playout.engine.q_config import Q_LEARNERS, QConfig
+from playout.runtime.config import Count, NonNegative
+from playout.runtime.objects import names_object
+
+LogFormat = Literal["auto", "table", "yandex", "mind", "letor", "npz"]
+GeneratorKind = Literal["pointer", "gru", "mlp"]
+EvaluatorKind = Literal["gru", "bigru", "transformer", "pointwise"]
+Columns = Annotated[tuple[str, ...], arg(metavar="NAME [NAME ...]")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig(QConfig):
+    """What both ways of training share: how the log is read, and the size of the networks."""
+
+    log: Annotated[Positional[Path], arg(metavar="LOG")]
+    """A table with a row for each candidate; or a Yandex, MIND or LETOR file; or a folder of npz shards."""
+    log_format: LogFormat = "auto"
+    """The layout of the log. auto goes by its name and its first line."""
+    allow_pickle: bool = False
+    """Read the pickled arrays in npz shards."""
+    list_column: str = "list_id"
+    """The column that names a row's list."""
+    position_column: str = "position"
+    """The column with a row's place in its list. Empty marks a candidate that was not shown."""
+    item_column: str = "item_id"
+    """The column that names a row's item."""
+    click_column: str = "click"
+    """The column with the user's response: 0 or 1, or any number from 0 up."""
+    propensity_column: str | None = None
+    """The chance of that item at that position, given the earlier picks. By default propensity, if any."""
+    time_column: str | None = None
+    """What --split time goes by. By default time, timestamp, datetime or date, if any."""
+    session_column: str | None = None
+    """Lists of one session stay in one split. By default session_id or session, if any."""
+    query_column: str | None = None
+    """Intervals resample these, not lists. By default query_id, query, qid or user_id, if any."""
+    user_columns: Columns = ()
+    """Features of the user or the request, besides those found to be the same throughout each list."""
+    categorical_columns: Columns = ()
+    """Features that are categories, though they look like numbers."""
+    ignore_columns: Columns = ()
+    """Columns that are no features, such as those only known after the click."""
+    split: Literal["random", "time"] = "random"
+    """How whole lists are held out. time takes the latest, or with no time column the last in the file."""
+    test_share: Annotated[float, Interval(gt=0, lt=1)] = 0.2
+    """The share of the lists that is held out to judge the result."""
+    test_log: Path | None = None
+    """A second log to hold out instead."""
+    k: Annotated[Count | None, arg(aliases=["-k"])] = None
+    """The most items in a list. By default, as in the longest logged list; 10 for MIND and LETOR."""
+    expand: NonNegative | None = None
+    """Items that a training list borrows from others, for each it showed. By default 1, or 0 if the log
+    has candidates that were not shown."""
+    from_logs: bool = False
+    """Learn from the logged lists and their real responses, and play none."""
+    generator: GeneratorKind | None = None
+    """The network that builds lists. By default pointer, or mlp for MIND and LETOR."""
+    width: Count = 32
+    """Units in each hidden layer."""
+    fit_steps: Count | None = None
+    """Optimiser steps for each model of the clicks. By default, from the size of the log."""
+    judges: Annotated[int, Interval(ge=2)] = 8
+    """How many judges to fit, each to its own resample of the held-out lists."""
+
+
+_VALUES = {"learning_rate": 5e-3, "minibatches": 2, "gamma": 1.0, "epsilon": 0.2, "target_every": 20}
+_POLICY = {"learning_rate": 1e-2, "entropy": 0.003}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlateConfig(LogConfig):
+    """Fit an evaluator to a click log, train a list generator against it, and estimate the lift.
+
+    The estimate comes from held-out lists, which neither of them has seen.
+    """
+
+    learner: Literal["auto", "rloo", "ppo", "grpo", "q", "double-q", "sarsa", "mc", "supervised"] = "auto"
+    """How the generator learns. auto is rloo; q with --from-logs; supervised for MIND and LETOR."""
+    evaluator: EvaluatorKind | None = None
+    """The model of the clicks on a list. By default bigru, or pointwise for MIND and LETOR."""
+    evaluators: Count = 2
+    """How many evaluators to fit. The reward is their mean."""
+    pessimism: NonNegative = 0.0
+    """Take this many times the evaluators' standard deviation off the reward."""
+    kl_coef: NonNegative | None = None
+    """Cost of each nat of KL from a model of the logging policy (ppo, rloo, grpo)."""
+    select_by: Literal["evaluator", "judge"] = "evaluator"
+    """Whose opinion of the dev lists picks the weights to keep."""
+    best_of: Count | None = None
+    """Serve the evaluator's pick of this many lists. By default 2, or 1 if the generator is not simply
+    trained to please it: from logs, or with a remedy."""
+    headline: Literal["auto", "judge", "off-policy"] = "auto"
+    """Which estimate leads. auto is the doubly robust one if enough logged lists match, else the judge's."""
+    batch_size: Count = 128
+    eval_every: Count = 50
+    checkpoint_every: Count = 50
+
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        general = super()._learners()
+        group = general["rloo"] | _POLICY | {"samples_per_problem": 4}
+        ppo = _POLICY | {"samples_per_problem": 4, "epochs": 1, "minibatches": 2, "gamma": 1.0, "lam": 0.9}
+        values = _VALUES | {"samples_per_problem": 2, "memory": 50}
+        return {
+            "rloo": group,
+            "grpo": group,
+            "ppo": general["ppo"] | ppo,
+            **{name: settings | values for name, settings in Q_LEARNERS.items()},
+            "supervised": {"learning_rate": 1e-2},
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlateOnlineConfig(LogConfig):
+    """Train a policy that sees the user's response to each item, in rounds against a frozen simulator.
+
+    An update is a round: collect episodes, train one pass on them, and test greedily.
+    """
+
+    learner: Literal["mbcal", "supervised", "q", "double-q", "sarsa", "mc"] = "mbcal"
+    """How the policy learns. supervised takes the item with the highest predicted response."""
+    simulator: Annotated[str, arg(metavar="{gru,lstm,MODULE:NAME}")] = "gru"
+    """A network to fit to the log, or a function f(list_ids, items, responses) of your own."""
+    round_batches: Count = 40
+    """Batches of episodes in a round."""
+    batch_size: Count = 256
+    eval_every: Count = 1
+    checkpoint_every: Count = 1
+
+    def _learners(self) -> dict[str, dict[str, Any]]:
+        shared = {"learning_rate": 5e-3, "epsilon": 0.1}
+        values = shared | {"gamma": 0.9, "target_every": 20}
+        learners = {name: values | {"lam": 0.0} for name in ("q", "double-q", "sarsa")}
+        learners |= {"mc": values, "mbcal": shared | {"gamma": 0.9}, "supervised": shared}
+        return learners
+
+    def _code(self) -> dict[str, str]:
+        return {"simulator": self.simulator} if names_object(self.simulator) else {}

@@ -1,0 +1,114 @@
+"""A feature column's cells, as numbers, categories or lists of either."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, Literal
+
+import polars as pl
+
+from playout.runtime.errors import brief
+from playout.runtime.tables import Table
+
+Kind = Literal["number", "category", "vector", "bag"]
+"""A vector is a list of numbers of one length, and a bag a list of categories."""
+
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
+_ID = re.compile(r"(.*_)?(id|ids|uuid)")
+
+
+@lru_cache(maxsize=2**16, typed=True)
+def category(cell: Any) -> str:
+    """One spelling for a value however it was saved: 7, 7.0 and " 7" are all "7". Missing is empty."""
+    if cell is None or cell != cell:
+        return ""
+    text = str(cell).strip()
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
+    """None is for a column that cannot be a feature, such as a date."""
+    cells, categorical = table.frame[name], categorical or bool(_ID.fullmatch(name))
+    if cells.dtype.is_temporal() or cells.dtype in (pl.Struct, pl.Binary, pl.Object):
+        return None
+    text = cells.drop_nulls().head(1000).cast(pl.String) if cells.dtype == pl.String else None
+    if name in table.nested and text is not None and text.str.starts_with("{").any():
+        return None
+    if cells.dtype.is_nested() or (text is not None and len(text) and text.str.contains(r"^\[.*\]$").all()):
+        lists = [cell for cell in _lists(table, name)[:1000] if cell]
+        fractions = any(isinstance(value, float) and value % 1 for cell in lists for value in cell)
+        return "vector" if fractions and not categorical and len(set(map(len, lists))) == 1 else "bag"
+    if categorical or cells.dtype in (pl.Categorical, pl.Enum):
+        return "category"
+    if text is None or table.floats(name, optional=True).null_count() == cells.null_count():
+        return "number"
+    # Where most cells are numbers, the others are more likely slips than categories.
+    values, words = table.floats(name, optional=True), _words(table, name)
+    return "number" if words.sum() <= (values.is_finite() & cells.str.contains(r"\d")).sum() else "category"
+
+
+def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
+    """Those of the columns that `table` has. A vector becomes the numbers `NAME[0]`, `NAME[1]` and so on."""
+    ready, converted = [], []
+    for name, dtype in zip(table.frame.columns, table.frame.dtypes, strict=True):
+        match kinds.get(name):
+            case "number" if dtype.is_numeric():
+                ready.append(name)
+            case "number":
+                converted.append(_numbers(table, table.frame[name]))
+            case "category":
+                converted.append(table.texts(name, optional=True))
+            case "bag":
+                bags = [[category(value) for value in cell or ()] for cell in _lists(table, name)]
+                converted.append(pl.Series(name, bags, dtype=pl.List(pl.String)))
+            case "vector":
+                converted += _vector(table, name)
+    return table.frame[ready].hstack(converted) if ready else pl.DataFrame(converted)
+
+
+def vector_size(name: str, columns: Iterable[str]) -> int:
+    return sum(column.startswith(f"{name}[") for column in columns)
+
+
+def _words(table: Table, name: str) -> pl.Series:
+    """Which cells are neither numbers nor a way to write that one is missing."""
+    text = table.texts(name, optional=True).str.strip_chars().str.to_lowercase()
+    return (table.floats(name, optional=True).is_null() & ~text.is_in(_MISSING)).fill_null(False)
+
+
+def _numbers(table: Table, cells: pl.Series) -> pl.Series:
+    name, values = cells.name, table.floats(cells.name, optional=True)
+    if values.null_count() > cells.null_count() and len(rows := _words(table, name).arg_true()):
+        raise table.error(
+            rows[0],
+            f"{name} should be a number or empty, found {brief(cells[rows[0]])}. If it holds categories, "
+            f"train with --categorical-columns {name}.",
+        )
+    return values
+
+
+def _lists(table: Table, name: str) -> list[list[Any] | None]:
+    lists = []
+    for row, cell in enumerate(table.frame[name].to_list()):
+        try:
+            parsed = json.loads(cell) if isinstance(cell, str) else cell
+        except (ValueError, RecursionError):
+            parsed = cell
+        flat = isinstance(parsed, list) and not any(isinstance(value, list | dict) for value in parsed)
+        if parsed is not None and not flat:
+            raise table.error(row, f'{name} should be a JSON list such as ["a", "b"], found {brief(cell)}')
+        lists.append(parsed)
+    return lists
+
+
+def _vector(table: Table, name: str) -> list[pl.Series]:
+    lists = _lists(table, name)
+    size = next((len(cell) for cell in lists if cell), 0)
+    for row, cell in enumerate(lists):
+        if cell and (len(cell) != size or any(isinstance(value, str) for value in cell)):
+            raise table.error(row, f"{name} should be a list of {size} numbers, found {brief(cell)}")
+    parts = zip(*(cell or [None] * size for cell in lists), strict=True)
+    return [pl.Series(f"{name}[{i}]", part, dtype=pl.Float32, strict=False) for i, part in enumerate(parts)]

@@ -1,0 +1,221 @@
+"""From a log to a run's requests: arranged list by list, split, encoded, and kept in the run's folder."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+
+from playout.core.batch import take
+from playout.domains.slate.config import LogConfig
+from playout.domains.slate.data.formats import open_log
+from playout.domains.slate.data.inference import explain, infer_schema
+from playout.domains.slate.data.log import Log, read_log, read_training_log
+from playout.domains.slate.data.requests import Pool, Requests, Side, places_within
+from playout.domains.slate.data.schema import Features, Schema
+from playout.domains.slate.data.shards import TEST_LIST
+from playout.engine.storage import load_state, save_state
+from playout.runtime.errors import InputError
+from playout.runtime.files import file_hash
+from playout.runtime.seeds import derive_seed
+from playout.runtime.tables import read_table, write_table
+
+logger = logging.getLogger(__name__)
+
+SPLITS = ("train", "dev", "test")
+_TENSORS, _NAMES = "log.safetensors", "lists.parquet"
+_DEV_SHARES, _DEV_LISTS = (0.05, 0.15), 1000  # the dev lists are this many, within these shares
+
+
+@dataclass(frozen=True)
+class Dataset:
+    schema: Schema
+    requests: Requests
+    split: torch.Tensor
+    """[P], each request's index in `SPLITS`."""
+
+    def part(self, name: str) -> Requests:
+        return take(self.requests, (self.split == SPLITS.index(name)).nonzero()[:, 0])
+
+    def save(self, folder: Path) -> None:
+        pool = self.requests.pool
+        assert pool.names is not None
+        labels = pl.Series("split", SPLITS).gather(self.split.repeat_interleave(self.requests.count).numpy())
+        write_table(
+            folder / _NAMES, pool.names.rename({"list": "list_id", "item": "item_id"}).with_columns(labels)
+        )
+        tensors = vars(pool) | {"items": list(pool.items), "users": list(pool.users), "names": None}
+        state = {"pool": tensors, "requests": vars(self.requests) | {"pool": None}, "split": self.split}
+        save_state(folder / _TENSORS, "slate-log", {"schema": self.schema.as_json(), **state})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not exists(folder):
+            raise InputError(f"{folder.parent} is damaged: it has no {folder.name}/{_TENSORS}")
+        state = load_state(folder / _TENSORS, "slate-log")
+        names = read_table(folder / _NAMES).frame.select(list="list_id", item="item_id")
+        sides = {side: Side(*state["pool"][side]) for side in ("items", "users")}
+        pool = Pool(**state["pool"] | sides | {"names": names})
+        return cls(
+            Schema.from_json(state["schema"]), Requests(**state["requests"] | {"pool": pool}), state["split"]
+        )
+
+
+def exists(folder: Path) -> bool:
+    return (folder / _TENSORS).is_file()
+
+
+def digest(folder: Path) -> str:
+    return file_hash(folder / _TENSORS)
+
+
+def make_dataset(config: LogConfig, needs_clicks: bool = True) -> Dataset:
+    log = _with_test_log(read_training_log(config), config)
+    events = _arranged(log, config.k)
+    if unshown := events.filter(pl.col("shown") == 0)["list"].n_unique():
+        if unshown == events["list"].n_unique():
+            raise InputError(f"{log.path}: no row has a {log.roles.position}, so no list was shown")
+        logger.info("left out %s lists in which nothing was shown", f"{unshown:,}")
+        events = events.filter(pl.col("shown") > 0)
+    lists = events.filter(pl.col("list").is_first_distinct())
+    if needs_clicks:
+        _require_clicks(log, events, "the log")
+    split = _split(lists, config)
+    training = events.filter(split[events["list"].rle_id().to_numpy()] == 0)
+    if needs_clicks:
+        _require_clicks(log, training, "the lists kept for training")
+    schema = infer_schema(log, events, training, config)
+    sizes = ", ".join(f"{count:,} {name}" for name, count in zip(SPLITS, np.bincount(split), strict=True))
+    totals = (
+        f"{len(lists):,} lists ({sizes}), {len(events):,} rows, {events['click'].sum():,.0f} in responses"
+    )
+    logger.info("%s: %s. Its columns:\n%s", log.path, totals, explain(schema, log))
+    return Dataset(schema, _requests(log, events, schema), torch.from_numpy(split))
+
+
+def read_requests(path: Path, schema: Schema, allow_pickle: bool) -> Requests:
+    """Another log, or a table of candidates, in order of each list's first row."""
+    log = read_log(path, open_log(path, schema.roles, "auto", allow_pickle), schema.roles, schema.kinds)
+    events = _arranged(replace(log, ordered=schema.ordered), schema.k).sort("first", maintain_order=True)
+    return _requests(log, events, schema)
+
+
+def _require_clicks(log: Log, events: pl.DataFrame, where: str) -> None:
+    if not events["click"].sum():
+        raise InputError(f"{log.path}: {log.roles.click} is 0 throughout {where}; expected some clicks")
+
+
+def _with_test_log(log: Log, config: LogConfig) -> Log:
+    """Add the column `held`, and the rows of a log that is to be held out."""
+    path = config.test_log
+    if path is None and (config.log / TEST_LIST).is_file():
+        path = config.log / TEST_LIST
+    events = log.events.with_columns(held=False)
+    if path is None:
+        return replace(log, events=events)
+    test = read_log(
+        path, open_log(path, log.roles, config.log_format, config.allow_pickle), log.roles, log.kinds
+    )
+    held = test.events.with_columns(held=True)
+    if held["list"].is_in(events["list"].implode()).any():  # both files number their lists from the start
+        held = held.with_columns(list="test/" + pl.col("list"))
+    features = pl.concat([log.features, test.features], how="diagonal")
+    return replace(log, events=pl.concat([events, held]), features=features)
+
+
+def _arranged(log: Log, k: int | None) -> pl.DataFrame:
+    """The events list by list, with each one's `row` in the log, `place` in its list, and the list's `shown`.
+
+    Ties between candidates go to the first, so the logged order is the fallback. Where that would
+    tell a policy what the log did or what the labels are, the candidates are shuffled instead.
+    """
+    events = log.events.with_row_index("row").with_columns(first=pl.col("row").min().over("list"))
+    unshown = pl.col("position").is_null()
+    if not log.ordered or events["propensity"].is_not_null().any():
+        events = events.with_columns(lot=_lots(events["list"]) ^ _lots(events["item"]))
+        events = events.with_columns(pl.col("lot") * 0x9E3779B97F4A7C15)
+    ties = "row" if events["position"].is_null().all() else "item"
+    order = ["list", unshown, "position" if log.ordered else "lot", ties]
+    events = events.sort(order, maintain_order=True).with_columns(
+        place=pl.int_range(pl.len()).over("list"),
+        shown=(~unshown).sum().over("list").cast(pl.Int64).clip(upper_bound=k if log.ordered else None),
+    )
+    return events.sort("list", "lot", maintain_order=True) if "lot" in events else events
+
+
+def _lots(names: pl.Series) -> pl.Series:
+    """A number for each name that looks random, and is the same on any machine."""
+    lots = {
+        name: int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
+        for name in names.unique()
+    }
+    return names.replace_strict(lots, return_dtype=pl.UInt64)
+
+
+def _split(lists: pl.DataFrame, config: LogConfig) -> NDArray[np.int64]:
+    """Each list's index in `SPLITS`. No cut falls inside a session, or between lists of the same moment.
+
+    The dev lists are always a random share, since the latest lists are the most useful ones to train on.
+    """
+    unit = pl.coalesce("session", "list")
+    units = lists.select(unit.rank("dense") - 1).to_series().to_numpy()
+    lots = np.random.default_rng(derive_seed(config.seed, "split")).permutation(len(lists))[units]
+
+    def last(among: NDArray[np.bool_], count: float, by: NDArray[Any]) -> NDArray[np.bool_]:
+        values, sizes = np.unique(by[among], return_counts=True)
+        if len(values) < 2:
+            what = "lists or sessions" if by is lots else "distinct times"
+            raise InputError(f"{config.log} has too few {what} to hold some out for dev and test")
+        later = among.sum() - sizes.cumsum()[:-1]
+        return among & (by > values[np.abs(later - count).argmin()])
+
+    test = lists["held"].to_numpy()
+    if not test.any():
+        moments = lists.select(pl.coalesce("time", "first").min().over(unit)).to_series().to_numpy()
+        test = last(~test, config.test_share * len(lists), moments if config.split == "time" else lots)
+    dev = last(~test, np.clip(_DEV_LISTS, *(share * (~test).sum() for share in _DEV_SHARES)), lots)
+    return (2 * test + dev).astype(np.int64)
+
+
+def _requests(log: Log, events: pl.DataFrame, schema: Schema) -> Requests:
+    owner = events["list"].rle_id().to_numpy().astype(np.int64)
+    count, lists = np.bincount(owner), events.filter(pl.col("list").is_first_distinct())
+    start, shown = np.cumsum(count) - count, lists["shown"].to_numpy()
+    order = np.empty_like(owner)
+    order[start[owner] + events["place"].to_numpy()] = places_within(count)
+    known = shown.all() and not events.filter(pl.col("place") < pl.col("shown"))["propensity"].has_nulls()
+    cells = schema.with_vectors(log.features, log.path)
+    pool = Pool(
+        items=_side(cells, events["row"], schema.items),
+        users=_side(cells, events["row"], schema.users),
+        clicks=_tensor(events["click"]),
+        order=torch.from_numpy(order),
+        propensities=_tensor(events["propensity"].fill_null(1)) if known else None,
+        names=events.select("list", "item"),
+    )
+    length = np.minimum(np.where(shown > 0, shown, count), schema.k)
+    query = lists.select(
+        pl.coalesce("q" + pl.col("query"), "l" + pl.col("list")).rank("dense").cast(pl.Int64)
+    )
+    return Requests(pool, *map(_tensor, (start, count, length, shown, query.to_series())))
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(values))
+
+
+def _side(cells: pl.DataFrame, rows: pl.Series, features: Features) -> Side:
+    """Encode each distinct combination of the features once."""
+    if not features.names:
+        return features.encode(cells.head(1), torch.zeros(len(rows), dtype=torch.int64))
+    columns = cells[features.names]
+    _, firsts, entry = np.unique(columns.hash_rows().gather(rows), return_index=True, return_inverse=True)
+    by_place = np.argsort(firsts)  # so that the numbering does not depend on the hash
+    return features.encode(
+        columns[rows.gather(firsts[by_place])], torch.from_numpy(np.argsort(by_place)[entry])
+    )

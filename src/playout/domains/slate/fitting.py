@@ -1,0 +1,158 @@
+"""The phases that come before a policy's own training: each fits a model to some of the log."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from playout.core.batch import take, to_device
+from playout.core.context import generator
+from playout.domains.slate.config import LogConfig
+from playout.domains.slate.data.requests import Lists, Requests
+from playout.domains.slate.data.schema import Schema
+from playout.domains.slate.metrics import click_metrics
+from playout.domains.slate.models.clicks import ClickModel
+from playout.domains.slate.models.generator import Generator
+from playout.domains.slate.task import logged_episodes
+from playout.engine.config import RunConfig
+from playout.engine.evaluation import Evaluation
+from playout.engine.job import Phase
+from playout.learn.adam import AdamSettings
+from playout.learn.supervised import Supervised
+from playout.runtime.seeds import derive_seed
+
+_Loss = Callable[[Tensor, float], dict[str, Tensor]]
+"""Takes rows, and the share of the phase that is over."""
+
+_UPDATES = 20
+_RATE = 1e-2
+_ROWS = 2560  # shown items in a batch
+_PASSES, _STEPS = 12, (200, 4000)
+_CHECKED = 5000  # the most lists that are looked at after each update
+_CURVES = {"auc": "auc", "seq_rmse": "list_rmse", "seq_correlation": "list_correlation"}
+
+
+def fit_clicks(
+    name: str,
+    config: LogConfig,
+    schema: Schema,
+    model: ClickModel,
+    train: Requests,
+    dev: Requests,
+    test: Requests,
+) -> Phase:
+    """`dev` selects the weights. `test` is only for the curves."""
+
+    def check() -> Evaluation:
+        found = prediction_metrics(model, schema, _some(test))
+        curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
+        return _likelihood(model, dev, lambda batch: -model.surprise(batch.logged()).mean(0), curves)
+
+    return _phase(name, config, model, _evidence(model, train, torch.ones(1, len(train))), train, check)
+
+
+def fit_judge(config: LogConfig, judge: ClickModel, held_out: Requests) -> Phase:
+    """Each member weighs the queries by its own Bayesian bootstrap (Rubin 1981).
+
+    The last weights are kept. Stopping early would pull every verdict toward the average list.
+    """
+    queries, query = held_out.query.unique(return_inverse=True)
+    drawn = torch.empty(len(judge.networks), len(queries))
+    weights = drawn.exponential_(generator=generator("cpu", config.seed, "resample"))[:, query]
+    loss = _evidence(judge, held_out, weights / weights.mean(1, keepdim=True))
+    return _phase("judge", config, judge, loss, held_out, None)
+
+
+def _evidence(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
+    """Minus the evidence lower bound, for each list. `weights` is [1 or M, P]."""
+
+    def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
+        surprise = model.surprise(_on(model, take(train, rows)).logged())
+        prior = model.complexity(progress) / (len(surprise) * len(train))
+        return {"loss": (surprise * weights[:, rows].to(surprise)).mean(), "loss/prior": prior}
+
+    return loss
+
+
+def fit_logger(config: LogConfig, policy: Generator, train: Requests, dev: Requests) -> Phase:
+    """Imitate whatever ordered the logged lists."""
+
+    def logprobs(requests: Requests) -> Tensor:
+        return policy.score(logged_episodes(requests, feedback=False)).logprobs.sum(1)
+
+    def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
+        return {"loss": -logprobs(_on(policy, take(train, rows))).mean()}
+
+    return _phase("logger", config, policy, loss, train, lambda: _likelihood(policy, dev, logprobs, {}))
+
+
+@torch.no_grad()
+def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) -> dict[str, float]:
+    """The model's `click_metrics` on the logged lists, and as `position_...` those of position alone."""
+    rates, columns = torch.tensor(schema.rates), []
+    for batch in _batches(model, requests):
+        lists: Lists = batch.logged()
+        expected = model(lists, lists.clicks).exp().mean(0) @ model.levels
+        place = lists.valid.nonzero()[:, 1].clamp(max=len(rates) - 1).cpu()
+        columns.append(
+            torch.stack([expected[lists.valid].cpu(), rates[place], lists.clicks[lists.valid].cpu()])
+        )
+    predicted, baseline, clicks = torch.cat(columns, 1).double().numpy()
+    owner = np.repeat(np.arange(len(requests)), requests.shown.numpy())
+    plain = click_metrics(baseline, clicks, owner, schema.top)
+    return click_metrics(predicted, clicks, owner, schema.top) | {
+        f"position_{k}": v for k, v in plain.items()
+    }
+
+
+def _phase(
+    name: str,
+    config: LogConfig,
+    module: nn.Module,
+    loss: _Loss,
+    train: Requests,
+    dev: Callable[[], Evaluation] | None,
+) -> Phase:
+    size = math.ceil(_ROWS / train.shown.float().mean())
+    steps = config.fit_steps or int(np.clip(_PASSES * len(train) / size, *_STEPS))
+    updates, seed = min(_UPDATES, steps), derive_seed(config.seed, name)
+    adam = AdamSettings(learning_rate=_RATE, decay_over=updates)
+
+    def learner() -> Supervised:
+        made: Supervised = Supervised(
+            module,
+            adam,
+            lambda rows: loss(rows, made.updates / updates),
+            rows=len(train),
+            batch_size=size,
+            seed=seed,
+            batches=steps // updates,
+            dropout=isinstance(module, ClickModel),
+        )
+        return made
+
+    return Phase(module, learner, RunConfig(seed=seed, steps=updates, eval_every=2, checkpoint_every=2), dev)
+
+
+@torch.no_grad()
+def _likelihood(
+    module: nn.Module, dev: Requests, logprob: Callable[[Requests], Tensor], curves: dict[str, float]
+) -> Evaluation:
+    """The return is the log-likelihood of a dev list."""
+    values = torch.cat([logprob(batch) for batch in _batches(module, _some(dev))])
+    return Evaluation(len(values), values.mean().item(), None, dev.shown.float().mean().item(), curves)
+
+
+def _some(requests: Requests) -> Requests:
+    return take(requests, torch.arange(0, len(requests), math.ceil(len(requests) / _CHECKED)))
+
+
+def _batches(module: nn.Module, requests: Requests) -> Iterator[Requests]:
+    for rows in torch.arange(len(requests)).split(math.ceil(4 * _ROWS / requests.shown.float().mean())):
+        yield _on(module, take(requests, rows))
+
+
+def _on(module: nn.Module, requests: Requests) -> Requests:
+    return to_device(requests, next(module.parameters()).device)

@@ -1,0 +1,52 @@
+"""How well clicks are predicted, and how well a list is ordered. B lists, padded to T."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Floats = NDArray[np.float64]
+
+
+def auc(scores: Floats, clicked: NDArray[np.bool_]) -> float:
+    """The chance that a click outscores a row with none, a tie counting half. NaN without both."""
+    _, level = np.unique(scores, return_inverse=True)
+    hits, misses = np.bincount(level, clicked), np.bincount(level, ~clicked)
+    pairs = hits.sum() * misses.sum()
+    return float(hits @ (misses.cumsum() - misses / 2) / pairs) if pairs else np.nan
+
+
+def click_metrics(expected: Floats, clicks: Floats, owner: NDArray[np.int64], top: float) -> dict[str, float]:
+    """Pooled over rows, each of which belongs to the list `owner`. Responses run from 0 to `top`."""
+    chance, share = (expected / top).clip(1e-7, 1 - 1e-7), (clicks / top).clip(max=1)
+    claimed, got = np.bincount(owner, expected), np.bincount(owner, clicks)
+    varies = min(np.ptp(claimed), np.ptp(got)) > 1e-6
+    return {
+        "auc": auc(expected, clicks > 0),
+        "log_loss": float(-np.mean(share * np.log(chance) + (1 - share) * np.log1p(-chance))),
+        "list_correlation": float(np.corrcoef(claimed, got)[0, 1]) if varies else 0.0,
+        "list_rmse": float(np.sqrt(np.mean((claimed - got) ** 2))),
+    }
+
+
+def ndcg(picked: Tensor, available: Tensor, valid: Tensor) -> Tensor:
+    """[B], for the grades `picked` [B, T] of `available` [B, N]. The gain is 2^g − 1; with none, NaN."""
+    steps = picked.shape[1]
+    discount = valid / torch.arange(2, steps + 2, device=picked.device).log2()
+    best = available.sort(1, descending=True).values[:, :steps]
+    top = best[:, :1]  # every gain is divided by 2^top, so that none overflows
+    found, ideal = ((((grades - top).exp2() - (-top).exp2()) * discount).sum(1) for grades in (picked, best))
+    return found / ideal
+
+
+def agreement(items: NDArray[np.int64], places: NDArray[np.int64]) -> float:
+    """How often another showing of an item is at the same place: 0 if by chance alone, and 1 if always.
+
+    NaN if no item is shown twice, or there is only one place.
+    """
+    _, item, showings = np.unique(items, return_inverse=True, return_counts=True)
+    _, pair, alike = np.unique(item * (places.max() + 1) + places, return_inverse=True, return_counts=True)
+    again, chance = showings[item] > 1, np.square(np.bincount(places) / len(places)).sum()
+    if not again.any() or chance == 1:
+        return np.nan
+    return float((np.mean((alike[pair] - 1)[again] / (showings[item] - 1)[again]) - chance) / (1 - chance))

@@ -1,0 +1,187 @@
+"""Models of the response to each item of a list: the evaluator, the judge and the simulator."""
+
+from typing import Literal, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from playout.domains.slate.config import EvaluatorKind
+from playout.domains.slate.data.requests import Lists, Pool, lookup
+from playout.domains.slate.data.schema import Schema
+from playout.domains.slate.models.encoder import CODE, REPEATS, USER, Encoder, Shrunk, kinds, repeats
+
+Architecture = EvaluatorKind | Literal["lstm", "bilstm"]
+
+_PRIOR = 0.5  # the standard deviation of the prior on the ordinary weights
+_BLOCK = 20_000  # rows encoded at once
+
+
+class _Recurrent(nn.Module):
+    """Each direction starts from the user."""
+
+    def __init__(self, kind: Architecture, width: int) -> None:
+        super().__init__()
+        directions, cell = 1 + kind.startswith("bi"), nn.LSTM if kind.endswith("lstm") else nn.GRU
+        self.passes = nn.ModuleList(cell(width, width, batch_first=True) for _ in range(directions))
+        self.start, self.outputs = nn.Linear(USER, width), width * directions
+
+    def forward(self, tokens: Tensor, valid: Tensor, user: Tensor) -> Tensor:
+        forward, *backward = self.passes
+        state = self.start(user)[None]
+        start = (state, state) if isinstance(forward, nn.LSTM) else state
+        states = forward(tokens, start)[0]
+        if not backward:
+            return states
+        places = torch.arange(valid.shape[1], device=valid.device)
+        mirror = (valid.sum(1, keepdim=True) - 1 - places).clamp(min=0)[..., None].expand_as(tokens)
+        return torch.cat([states, backward[0](tokens.gather(1, mirror), start)[0].gather(1, mirror)], -1)
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, width, dropout=0.1, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.outputs = width
+
+    def forward(self, tokens: Tensor, valid: Tensor, user: Tensor) -> Tensor:
+        for block in self.blocks:
+            tokens = block(tokens, src_key_padding_mask=None if valid.all() else ~valid)
+        return tokens
+
+
+class _Network(nn.Module):
+    """From the codes of a list to the logits of each response above zero, [B, T, levels − 1]."""
+
+    def __init__(
+        self, schema: Schema, kind: Architecture, width: int, codes: int, levels: int, feedback: bool
+    ) -> None:
+        super().__init__()
+        self.context: _Recurrent | _Attention | None = None
+        if kind != "pointwise":
+            self.context = _Attention(width) if kind == "transformer" else _Recurrent(kind, width)
+        self.comparable = schema.comparable if self.context else 0
+        self.token = nn.Linear(codes + REPEATS * self.comparable + feedback, width)
+        self.places = nn.Parameter(torch.randn(len(schema.rates), width) * 0.3)
+        inputs = width + (self.context.outputs if self.context else 0)
+        self.head = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, levels - 1))
+        # It starts as the position-only baseline, so that rare clicks cost no time.
+        rates = torch.tensor(schema.rates)[:, None] / schema.top / (levels - 1)
+        self.baseline = nn.Parameter(rates.logit(1e-3).repeat(1, levels - 1))
+
+    def forward(self, lists: Lists, codes: Tensor, previous: Tensor | None) -> Tensor:
+        parts = [codes] if previous is None else [codes, previous[..., None]]
+        if self.comparable:
+            alike = kinds(lists.pool, lists.rows, self.comparable)
+            parts.append(repeats(alike, alike).diagonal(dim1=1, dim2=2).mT)
+        place = torch.arange(codes.shape[1], device=codes.device).clamp(max=len(self.places) - 1)
+        tokens = (self.token(torch.cat(parts, -1)) + self.places[place]).relu()
+        if self.context:
+            tokens = torch.cat(
+                [tokens, self.context(tokens, lists.valid, codes[:, 0, CODE - USER : CODE])], -1
+            )
+        return self.head(tokens) + self.baseline[place] + codes[..., :1]
+
+
+class ClickModel(nn.Module):
+    """M networks that each predict the response to every item of a list.
+
+    A response is one of `levels`. With two levels, 0 and the largest, it may also lie between them.
+    With `feedback` the model sees the response to the item before, and so can simulate a user;
+    otherwise it never sees a click. With `informant` it is told that model's code for each item.
+    """
+
+    levels: Tensor
+
+    def __init__(
+        self,
+        schema: Schema,
+        kind: Architecture,
+        width: int,
+        members: int = 1,
+        *,
+        feedback: bool = False,
+        informant: "Frozen | None" = None,
+    ) -> None:
+        super().__init__()
+        levels = torch.arange(schema.top + 1) if feedback else torch.tensor([0, schema.top])
+        self.register_buffer("levels", levels.float(), persistent=False)
+        self.top, self.feedback, self.informant = schema.top, feedback, informant
+        self.encoders = nn.ModuleList([] if informant else (Encoder(schema, width) for _ in range(members)))
+        codes = informant.width if informant else CODE
+        self.networks = nn.ModuleList(
+            _Network(schema, kind, width, codes, len(levels), feedback) for _ in range(members)
+        )
+
+    def encode(self, pool: Pool, rows: Tensor) -> Tensor:
+        """[..., M·CODE], the members' codes side by side."""
+        if self.informant:
+            return self.informant(pool, rows)
+        return torch.cat([encoder(pool, rows) for encoder in self.encoders], -1)
+
+    def forward(
+        self,
+        lists: Lists,
+        responses: Tensor | None = None,
+        codes: Tensor | None = None,
+        member: int | None = None,
+    ) -> Tensor:
+        """Log-probabilities of the levels, [M, B, T, L]. With `feedback`, `responses` [B, T] are needed."""
+        codes = self.encode(lists.pool, lists.rows) if codes is None else codes
+        previous = None
+        if self.feedback:
+            assert responses is not None
+            previous = nn.functional.pad(responses[:, :-1], (1, 0)) / self.top
+        parts = [codes] * len(self.networks) if self.informant else codes.split(CODE, -1)
+        asked = range(len(self.networks)) if member is None else [member]
+        logits = torch.stack([self.networks[m](lists, parts[m], previous) for m in asked])
+        if logits.shape[-1] == 1:  # the same as below, and several times faster
+            return nn.functional.logsigmoid(torch.cat([-logits, logits], -1))
+        return nn.functional.pad(logits, (1, 0)).log_softmax(-1)
+
+    def surprise(self, lists: Lists) -> Tensor:
+        """Each member's cross-entropy on the logged responses, summed over a list, [M, B]."""
+        clicks = lists.clicks
+        wanted = (1 - (clicks[..., None] - self.levels).abs() / self.levels[1]).clamp(min=0)
+        return -((self(lists, clicks) * wanted).sum(-1) * lists.valid).sum(-1)
+
+    def complexity(self, progress: float) -> Tensor:
+        """What the priors add to the loss of the whole log, summed over the members.
+
+        The ordinary weights' prior comes in over the first half of training. On a small log it
+        would otherwise erase the deeper layers before they had found anything.
+        """
+        shrunk = sum(part.divergence() for part in self.modules() if isinstance(part, Shrunk))
+        weights = [p for name, p in self.named_parameters() if "weight" in name and "norm" not in name]
+        decay = nn.utils.parameters_to_vector(weights).square().sum() / (2 * _PRIOR**2)
+        return shrunk + min(2 * progress, 1) ** 2 * decay
+
+
+class Frozen:
+    """`Codes` from a `ClickModel` that has stopped learning, so each pool need be encoded only once."""
+
+    def __init__(self, model: ClickModel) -> None:
+        self.model, self.width = model, CODE * len(model.encoders)
+        self._codes: WeakKeyDictionary[Pool, Tensor] = WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @torch.no_grad()
+    def __call__(self, pool: Pool, rows: Tensor) -> Tensor:
+        if pool not in self._codes:
+            blocks = torch.arange(len(pool.order), device=rows.device).split(_BLOCK)
+            self._codes[pool] = torch.cat([self.model.encode(pool, block) for block in blocks])
+        return lookup(self._codes[pool], rows)
+
+    @torch.no_grad()
+    def chances(self, lists: Lists, responses: Tensor | None = None, member: int | None = None) -> Tensor:
+        """[M, B, T, L], or [1, B, T, L] for one `member`."""
+        return self.model(lists, responses, self(lists.pool, lists.rows), member).exp()
+
+    def expected(self, lists: Lists) -> Tensor:
+        """Each member's expected response, [M, B, T], and zero on padding."""
+        return self.chances(lists) @ self.model.levels * lists.valid

@@ -1,0 +1,71 @@
+"""Learners that model the user's response and act on it: greedily, or with MBCAL's credit for the future."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from playout.core.returns import masked_mean
+from playout.core.types import Episodes
+from playout.domains.slate.models.generator import Credited, Generator
+from playout.learn.adam import AdamSettings
+from playout.learn.base import Metrics, Practice, total_loss
+from playout.learn.replay import Logged, ReplayLearner, ReplaySettings
+
+_HIDDEN = 0.2  # the share of the picks that MBCAL's response model learns to do without
+
+
+def taken(network: Generator, episodes: Episodes, hidden: Tensor | None = None) -> Tensor:
+    """The network's scores for the picks that were made, [B, T]."""
+    return network.along(episodes, hidden)[0].gather(2, episodes.actions[..., None])[..., 0]
+
+
+@torch.no_grad()
+def future_advantages(response: Generator, episodes: Episodes, gamma: float) -> Tensor:
+    """A_k = Σ_{j>k} γ^(j−k)·(r̂_j − r̂_j with pick k hidden), [B, T], as a share of the largest response."""
+    steps = torch.arange(episodes.valid.shape[1], device=episodes.valid.device)
+    plain, advantages = taken(response, episodes).sigmoid(), torch.zeros_like(episodes.rewards)
+    for k in range(len(steps) - 1):
+        without = taken(response, episodes, (steps == k).expand_as(episodes.valid)).sigmoid()
+        change = ((plain - without) * episodes.valid)[:, k + 1 :]
+        advantages[:, k] = (change * gamma ** steps[1 : len(steps) - k]).sum(1)
+    return advantages
+
+
+class ResponseLearner(ReplayLearner):
+    """Fits the policy's scores to the responses that its picks got, by cross-entropy.
+
+    A `Credited` policy makes this MBCAL (Wang et al. 2019, arXiv 1911.02248): its second
+    network is regressed on the first one's `future_advantages`.
+    """
+
+    def __init__(
+        self,
+        practice: Practice,
+        adam: AdamSettings,
+        replay: ReplaySettings,
+        logged: Logged | None,
+        gamma: float = 1.0,
+    ) -> None:
+        super().__init__(practice, adam, replay, logged)
+        self.gamma = gamma
+
+    def learn(self, batch: Episodes, rng: torch.Generator) -> Metrics:
+        policy = self.module
+        if isinstance(policy, Credited):
+            hidden = torch.rand(batch.valid.shape, generator=rng, device=rng.device) < _HIDDEN
+            error = taken(policy.credit, batch) - future_advantages(policy.response, batch, self.gamma)
+            terms = {
+                "loss/response": _surprise(policy.response, batch, hidden),
+                "loss/credit": error.square(),
+            }
+        else:
+            assert isinstance(policy, Generator)
+            terms = {"loss/response": _surprise(policy, batch, None)}
+        means = {name: masked_mean(term, batch.valid) for name, term in terms.items()}
+        total_loss(means).backward()
+        return {name: mean.item() for name, mean in means.items()} | self.adam.step(self.updates)
+
+
+def _surprise(network: Generator, batch: Episodes, hidden: Tensor | None) -> Tensor:
+    wanted = (batch.rewards / network.top).clamp(max=1)
+    return binary_cross_entropy_with_logits(taken(network, batch, hidden), wanted, reduction="none")

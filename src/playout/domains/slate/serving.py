@@ -1,0 +1,197 @@
+"""The re-ranker that a service loads: one file, one object, one method."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from playout.core.batch import take
+from playout.core.choose import Greedy
+from playout.core.context import limited_threads, pick_device, seeded_globals
+from playout.core.episodes import best_attempts
+from playout.core.rollout import rollout
+from playout.core.types import Episodes
+from playout.domains.slate.data.cells import read_cells
+from playout.domains.slate.data.formats import open_log
+from playout.domains.slate.data.log import names_in, require_columns, with_zeros
+from playout.domains.slate.data.requests import Pool, Requests
+from playout.domains.slate.data.schema import Schema
+from playout.domains.slate.models.networks import Networks, Shape, make_networks
+from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
+from playout.engine.storage import load_state, load_weights, save_state
+from playout.learn.q import at, q_values
+from playout.runtime.errors import InputError, brief, describe
+from playout.runtime.folder import RunFolder
+from playout.runtime.tables import Table, joined
+
+Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
+
+_FILE = "reranker.safetensors"
+_ROWS = 10_000  # candidates ranked at once
+
+
+class Reranker:
+    """Get one from `playout.domains.slate.load`."""
+
+    def __init__(self, schema: Schema, networks: Networks, best_of: int, device: torch.device) -> None:
+        self._schema, self._networks, self._best_of, self._device = schema, networks, best_of, device
+
+    def rerank(
+        self, candidates: Candidates, k: int | None = None, *, best_of: int | None = None
+    ) -> pl.DataFrame:
+        """The rows of `candidates`, in order, with a `rank` (from 1; null if not chosen) and a `score`.
+
+        `candidates` is a polars or pandas frame, a dict of columns or a list of dicts, with the
+        feature columns of the training log. Rows with the same list id are one request, and
+        with no such column all are. `k` and `best_of` are by default as in training.
+        """
+        frame = _as_frame(candidates)
+        return _with_ranks(frame, self._ranks(Table.from_frame(frame, Path("candidates")), k, best_of))
+
+    def _ranks(self, table: Table, k: int | None, best_of: int | None) -> list[pl.Series]:
+        for name, value in (("k", k), ("best_of", best_of)):
+            if value is not None and (not isinstance(value, int | np.integer) or value < 1):
+                raise InputError(f"{name} should be a whole number from 1 up, found {brief(value)}")
+        k, best_of = int(k or self._schema.k), int(best_of or self._best_of)
+        if best_of > 1 and self._networks.evaluator is None:
+            raise InputError("best_of needs an evaluator to pick, and a run of the online loop has none")
+        rank, score = np.zeros(len(table), np.int64), np.zeros(len(table))
+        if len(table):
+            with limited_threads(1), torch.inference_mode():
+                requests, source = self._requests(table, k)
+                for part in _parts(requests, _ROWS // best_of):
+                    episodes = self._play(part, k, best_of)
+                    rows, valid = lists_of(episodes).rows.cpu().numpy(), episodes.valid.cpu().numpy()
+                    rank[source[rows[valid]]] = valid.nonzero()[1] + 1
+                    score[source[rows[valid]]] = self._scores(episodes).cpu().numpy()[valid]
+        return [
+            pl.Series("rank", [r or None for r in rank.tolist()], dtype=pl.Int64),
+            pl.Series("score", score),
+        ]
+
+    def _requests(self, table: Table, k: int) -> tuple[Requests, NDArray[np.int64]]:
+        """The requests, and for each row of their pool its row in the table."""
+        schema, roles = self._schema, self._schema.roles
+        require_columns(table.path, schema.kinds, set(table.frame.columns))
+        numbers: dict[str, int] = {}
+        names = names_in(table, roles.list).to_list() if roles.list in table else [""] * len(table)
+        owner = np.array([numbers.setdefault(name, len(numbers)) for name in names])
+        source, count = np.argsort(owner, kind="stable"), torch.from_numpy(np.bincount(owner))
+        entry = torch.from_numpy(source)
+        cells = schema.with_vectors(read_cells(table, schema.kinds), table.path)
+        clicks = torch.zeros(len(table))
+        if self._networks.evaluator is None and roles.click in table:
+            responses = table.numbers(roles.click, optional=True).fill_null(0)
+            clicks = torch.from_numpy(responses.to_numpy()[source]).float()
+        items, users = (side.encode(cells, entry) for side in (schema.items, schema.users))
+        pool, start, none = Pool(items, users, clicks, entry), count.cumsum(0) - count, count * 0
+        return Requests(pool, start, count, count.clamp(max=k), shown=none, query=none), source
+
+    def _play(self, requests: Requests, k: int, best_of: int) -> Episodes:
+        policy, evaluator = self._networks
+        rng = torch.Generator(self._device)
+        if evaluator is None:
+            return rollout(SlateTask(k, as_recorded), policy, requests, rng=rng, choose=Greedy())
+        episodes = rollout(
+            SlateTask(k),
+            policy,
+            requests,
+            rng=rng,
+            choose=Attempts(best_of) if best_of > 1 else Greedy(),
+            samples=best_of,
+            reward=lambda played: evaluator.expected(lists_of(played)).mean(0),
+        )
+        return best_attempts(episodes, best_of) if best_of > 1 else episodes
+
+    def _scores(self, episodes: Episodes) -> torch.Tensor:
+        """The evaluator's expected response to each pick or, with no evaluator, the policy's own score."""
+        if self._networks.evaluator is not None:
+            return episodes.rewards
+        scores = self._networks.policy.score(episodes)
+        return at(q_values(scores, episodes), episodes.flatten(episodes.actions), episodes)
+
+
+def rerank_file(
+    reranker: Reranker, path: Path, k: int | None, best_of: int | None, *, typed: bool, allow_pickle: bool
+) -> pl.DataFrame:
+    """`rerank` for a file in any layout of log. See `Table.restored` for `typed`."""
+    schema = reranker._schema
+    source = open_log(path, schema.roles, allow_pickle=allow_pickle)
+    table = joined(list(source.pieces))
+    table.find(schema.roles.list)
+    filled = replace(table, frame=with_zeros(table.frame, schema.kinds)) if source.sparse else table
+    return _with_ranks(table.restored(typed=typed), reranker._ranks(filled, k, best_of))
+
+
+def _with_ranks(frame: pl.DataFrame, ranks: list[pl.Series]) -> pl.DataFrame:
+    """Add the columns. Any that the frame already has are kept as `input_rank` and `input_score`."""
+    names = set(frame.columns)
+    for name in names & {"rank", "score"}:
+        kept = f"input_{name}"
+        while kept in names:
+            kept = f"input_{kept}"
+        frame = frame.rename({name: kept})
+    return frame.hstack(ranks)
+
+
+def _parts(requests: Requests, rows: int) -> list[Requests]:
+    """Batches of about `rows` candidates with their padding. Requests of a like size go together."""
+    if len(requests) * int(requests.count.max()) <= rows:
+        return [requests]
+    sizes, order = requests.count.sort(stable=True)
+    return [
+        take(requests, part)
+        for part in order.split((sizes.cumsum(0) // max(rows, 1)).unique(return_counts=True)[1].tolist())
+    ]
+
+
+def _as_frame(candidates: Candidates) -> pl.DataFrame:
+    if isinstance(candidates, pl.DataFrame):
+        return candidates
+    try:
+        if hasattr(candidates, "isna"):  # pandas, which polars would convert only with pyarrow
+            candidates = candidates.astype(object).where(~candidates.isna(), None).to_dict("list")  # type: ignore[union-attr]
+        if isinstance(candidates, str | os.PathLike):
+            raise TypeError("a path")
+        return pl.DataFrame(candidates, strict=False, infer_schema_length=None)
+    except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+        raise InputError(
+            f"candidates should be a data frame, a dict of columns or a list of dicts ({describe(error)})"
+        ) from None
+
+
+def _modules(networks: Networks) -> nn.Module:
+    policy, evaluator = networks
+    return nn.ModuleDict({"policy": policy} | ({"evaluator": evaluator.model} if evaluator else {}))
+
+
+def save_reranker(folder: RunFolder, schema: Schema, shape: Shape, networks: Networks, best_of: int) -> None:
+    state = {"schema": schema.as_json(), "shape": asdict(shape), "best_of": best_of}
+    save_state(
+        folder.policy.with_name(_FILE), "reranker", state | {"weights": _modules(networks).state_dict()}
+    )
+
+
+def open_reranker(location: str | os.PathLike[str], device: str) -> Reranker:
+    path = Path(location)
+    if not path.is_file():
+        folder = RunFolder(path)
+        if not (domain := folder.read()["domain"]).startswith("slate"):
+            raise InputError(f"{path} is a {domain} run; expected one from playout slate train or online")
+        if not (path := folder.policy.with_name(_FILE)).is_file():
+            raise InputError(f"{folder.path} has not finished; run: playout resume {folder.path}")
+    state = load_state(path, "reranker")
+    if "schema" not in state or "shape" not in state:
+        raise InputError(f"{path} holds no re-ranker; expected a run's policy/{_FILE}")
+    schema, place = Schema.from_json(state["schema"]), pick_device(device)
+    with seeded_globals(0):  # so that the caller's own random numbers are not disturbed
+        networks = make_networks(schema, Shape(**state["shape"]))
+    load_weights(_modules(networks).to(place).eval(), state["weights"], path)
+    return Reranker(schema, networks, state["best_of"], place)

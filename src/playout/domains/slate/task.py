@@ -1,0 +1,138 @@
+"""The slate task: an episode builds one list, and an action picks a candidate that is still free."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from playout.core.batch import take
+from playout.core.choose import Turn, draw
+from playout.core.distribution import legal_logits, log_probabilities
+from playout.core.types import Episodes, Step
+from playout.domains.slate.data.requests import Lists, Requests
+
+Respond = Callable[[Lists, Tensor, torch.Generator], tuple[Tensor, Tensor]]
+"""Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the next response, and its reward."""
+
+_SPREAD_TEMPERATURE = 0.1
+
+
+class Seen(NamedTuple):
+    """The last pick and the response to it. Both are 0 at the first step."""
+
+    pick: Tensor
+    response: Tensor
+
+
+class _Partial(NamedTuple):
+    requests: Requests
+    free: Tensor
+    picks: Tensor
+    responses: Tensor
+
+
+@dataclass(frozen=True)
+class SlateTask:
+    """With no `respond`, nobody reacts until the list is finished, and the task itself pays nothing."""
+
+    horizon: int
+    respond: Respond | None = None
+
+    def reset(self, requests: Requests, rng: torch.Generator) -> Step:
+        free, none = requests.candidates().valid, torch.zeros_like(requests.start)
+        state = _Partial(requests, free, none[:, None][:, :0], none[:, None][:, :0].float())
+        return Step(state, Seen(none, none.float()), free)
+
+    def step(self, state: _Partial, action: Tensor, rng: torch.Generator) -> Step:
+        requests, free = state.requests, state.free.scatter(1, action[:, None], False)
+        picks = torch.cat([state.picks, action[:, None]], 1)
+        response, reward = torch.zeros_like(action, dtype=torch.float32), None
+        if self.respond is not None:
+            lists = requests.pick(picks, torch.ones_like(picks, dtype=torch.bool))
+            response, reward = self.respond(lists, state.responses, rng)
+        state = _Partial(requests, free, picks, torch.cat([state.responses, response[:, None]], 1))
+        return Step(state, Seen(action, response), free, reward, requests.length == picks.shape[1])
+
+
+def simulated(chances: Callable[[Lists, Tensor], Tensor], *, expected: bool = False) -> Respond:
+    """Draw the response 0, 1, ... from `chances` [B, L]. With `expected`, its mean is paid in its place."""
+
+    def respond(lists: Lists, earlier: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        weights = chances(lists, earlier)
+        response = draw(weights, rng).float()
+        return response, weights @ torch.arange(weights.shape[1]).to(weights) if expected else response
+
+    return respond
+
+
+def as_recorded(lists: Lists, earlier: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """`Respond` with the clicks that the pool holds."""
+    return lists.clicks[:, -1], lists.clicks[:, -1]
+
+
+def lists_of(episodes: Episodes) -> Lists:
+    requests: Requests = episodes.problems
+    return Lists(requests.pool, requests.start[episodes.problem, None] + episodes.actions, episodes.valid)
+
+
+def requests_of(episodes: Episodes) -> Requests:
+    """Each episode's own."""
+    return take(episodes.problems, episodes.problem)
+
+
+def logged_episodes(requests: Requests, *, feedback: bool) -> Episodes:
+    """What a rollout would record if it took the logged order and was paid the real responses."""
+    actions, valid = requests.logged_actions(requests.length)
+    clicks, present = requests.pick(actions, valid).clicks, requests.candidates().valid
+    taken = one_hot(actions, present.shape[1])
+    legal = (present[:, None] & (taken.cumsum(1) == taken)) | ~valid[..., None]
+    seen = Seen(*(pad(steps[:, :-1], (1, 0)) * valid for steps in (actions, clicks * feedback)))
+    return Episodes(
+        problems=requests,
+        problem=torch.arange(len(requests), device=actions.device),
+        obs=seen,
+        legal=legal,
+        actions=actions,
+        logprobs=torch.zeros_like(clicks),
+        rewards=clicks,
+        values=None,
+        valid=valid,
+        truncated=torch.zeros_like(valid[:, 0]),
+        bootstrap=torch.zeros_like(clicks[:, 0]),
+        temperature=1.0,
+    )
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """`count` different tries at each request, for the evaluator to pick from. The first is greedy.
+
+    The others centre the free candidates' scores, divide them by their norm, and sample at a
+    temperature of 0.1. Their noise is fixed, so a request gets the same list in any batch.
+    """
+
+    count: int
+    temperature = 1.0
+
+    def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        assert turn.legal is not None
+        scores = turn.logits * turn.legal
+        centred = (scores - scores.sum(1, keepdim=True) / turn.legal.sum(1, keepdim=True)) * turn.legal
+        spread = torch.nn.functional.normalize(centred) / _SPREAD_TEMPERATURE
+        attempt = turn.rows % self.count
+        noise = _gumbel(turn.t, scores.shape[1], self.count).to(scores)[attempt]
+        action = legal_logits(spread + noise, turn.legal).argmax(1)
+        logprob = log_probabilities(spread, turn.legal, 1).gather(1, action[:, None])[:, 0]
+        return action, logprob * (attempt > 0)
+
+
+@lru_cache(maxsize=256)
+def _gumbel(step: int, candidates: int, attempts: int) -> Tensor:
+    noise = np.random.default_rng(step).gumbel(size=(candidates, attempts))
+    noise[:, 0] = 0
+    return torch.from_numpy(noise.T)

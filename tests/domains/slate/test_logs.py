@@ -1,0 +1,218 @@
+import gzip
+import json
+import logging
+from pathlib import Path
+
+import polars as pl
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from playout import InputError
+from playout.core.batch import fingerprint
+from playout.domains.slate.data.cells import category
+from playout.domains.slate.data.dataset import Dataset, read_requests
+from playout.runtime.tables import delimited, write_table
+
+HEADER = "list_id,position,item_id,click"
+
+
+def content(dataset):
+    pool = dataset.requests.pool
+    tensors = [*pool.items, *pool.users, pool.clicks, pool.order, pool.propensities]
+    return dataset.schema, fingerprint((dataset.requests, dataset.split, *tensors))
+
+
+def names(requests, rows):
+    return requests.pool.names["item"].gather(rows.numpy()).to_list()
+
+
+def lists_in(dataset, split):
+    part = dataset.part(split)
+    return set(part.pool.names["list"].gather(part.start.numpy()))
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv.gz", "a.parquet", "a.jsonl", "a.jsonl.gz"])
+def test_any_format_and_any_order_of_rows_give_the_same_data(name, shop, dataset, read):
+    write_table(Path(name), shop.sample(fraction=1, shuffle=True, seed=0))
+    assert content(read(name=name)) == content(dataset)
+
+
+def test_a_log_read_in_many_pieces_is_the_same(shop, dataset, read, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 5000)
+    assert content(read(shop)) == content(dataset)
+
+
+def test_a_stored_data_set_opens_as_it_was(dataset):
+    dataset.save(Path("data"))
+    assert content(Dataset.load(Path("data"))) == content(dataset)
+
+
+def test_the_logged_lists_are_kept_in_order_with_their_clicks(shop, dataset):
+    logged = dataset.requests.logged()
+    shown = shop.drop_nulls().sort(pl.col("list_id").cast(pl.String), "position")
+    assert names(dataset.requests, logged.rows[logged.valid]) == shown["item_id"].cast(pl.String).to_list()
+    assert logged.clicks[logged.valid].tolist() == shown["click"].to_list()
+    assert (
+        dataset.requests.pool.propensities[logged.rows[logged.valid]].tolist()
+        == shown["propensity"].to_list()
+    )
+
+
+def test_with_propensities_a_candidates_number_does_not_give_its_position_away(shop, dataset, read):
+    def first_is_first(data):
+        return (data.requests.logged_actions(data.requests.shown)[0][:, 0] == 0).float().mean()
+
+    assert first_is_first(dataset) < 0.3
+    assert first_is_first(read(shop.drop("propensity"))) == 1
+
+
+def test_each_column_is_understood_and_reported(shop, read, caplog):
+    row = pl.int_range(pl.len())
+    log = shop.with_columns(
+        stock=pl.when(row % 7 > 0).then((row * 1.5).cast(pl.String)).otherwise(pl.lit("N/A")),
+        shelf=row % 5,
+        seller_id=row % 100,
+        age=pl.col("list_id") * 0.5,
+        zone=pl.lit("EU"),
+        dwell=pl.col("click"),
+        tags=pl.format('["a", "{}"]', row % 3),
+        embedding=pl.format("[0.5, {}]", row / 8),
+    )
+    with caplog.at_level(logging.INFO):
+        schema = read(log, ignore_columns=("Dwell",)).schema
+    assert [n.name for n in schema.items.numbers] == ["embedding[1]", "price", "rating", "shelf", "stock"]
+    assert [c.name for c in schema.items.categories] == ["item_id", "kind", "seller_id", "shelf", "tags"]
+    assert schema.users.names == ["age", "favourite"]
+    report = " ".join(caplog.text.split())
+    for line in (
+        "number with gaps stock",
+        "item bag tags",
+        "item vector embedding",
+        "or unique zone",
+        "ignored dwell",
+    ):
+        assert line in report
+
+
+def test_columns_may_have_other_names(shop, dataset, read):
+    renamed = shop.rename(
+        {"list_id": "Request", "position": "slot", "click": "Was Clicked", "propensity": "p"}
+    )
+    found = read(
+        renamed,
+        list_column="request",
+        position_column="slot",
+        click_column="was clicked",
+        propensity_column="p",
+    )
+    assert content(found)[1] == content(dataset)[1]
+
+
+def test_unseen_values_are_told_apart_and_missing_numbers_are_average(dataset):
+    cells = pl.DataFrame(
+        {"item_id": ["new"] * 3, "kind": ["x", "y", "x"], "price": [None, 1e30, 30.0], "rating": [3.0] * 3}
+    )
+    side = dataset.schema.items.encode(cells, torch.arange(3))
+    assert side.categories.tolist() == [[-1, -1], [-1, -2], [-1, -1]]
+    assert side.numbers[:2, 0].tolist() == [0, 5]
+
+
+def test_a_vector_may_be_missing_later_but_not_of_another_length(shop, read):
+    schema = read(shop.with_columns(place=pl.format("[{}, {}]", "price", "rating"))).schema
+    shop.with_columns(place=None).write_csv("none.csv")
+    assert not read_requests(Path("none.csv"), schema, False).pool.items.numbers[:, :2].any()
+    shop.with_columns(place=pl.lit("[1.5]")).write_csv("short.csv")
+    with pytest.raises(InputError, match="place should hold 2 numbers, as in training; found 1"):
+        read_requests(Path("short.csv"), schema, False)
+
+
+def test_a_category_has_one_spelling():
+    assert {category(cell) for cell in (7, 7.0, " 7", "7.00")} == {"7"}
+    assert [category(cell) for cell in ("007", True, "TRUE", None, float("nan"))] == [
+        "007",
+        "true",
+        "true",
+        "",
+        "",
+    ]
+
+
+def test_no_split_cuts_a_list_or_a_session(shop, read):
+    dataset = read(shop.with_columns(session_id=pl.col("list_id") // 4))
+    sessions = [{int(name) // 4 for name in lists_in(dataset, split)} for split in ("train", "dev", "test")]
+    assert sum(map(len, sessions)) == 30
+    assert len(dataset.part("test")) == 24
+
+
+@pytest.mark.parametrize("time", [-pl.col("list_id"), pl.date(2026, 6, 1) - pl.duration(days="list_id")])
+def test_a_split_by_time_holds_out_the_latest_lists(time, shop, read):
+    dataset = read(shop.with_columns(time=time), split="time", test_share=0.1)
+    assert lists_in(dataset, "test") == set(map(str, range(12)))
+    assert "time" not in dataset.schema.kinds
+
+
+def test_a_second_log_is_held_out_whole_and_teaches_the_schema_nothing(shop, read):
+    shop.head(30).with_columns(kind=pl.lit("new")).write_csv("later.csv")
+    dataset = read(shop, test_log=Path("later.csv"))
+    assert dataset.part("test").count.sum() == 30
+    assert "new" not in dataset.schema.items.categories[1].values
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (f"{HEADER}\nA,1,x,1\nB,1,x,0\nB,1.0,y,0", {}, "list 'B' has more than one row with position 1"),
+        (
+            f"{HEADER}\nA,1,x,1\nB,1,x,often",
+            {},
+            "line 3: click in list 'B' should be a number, found 'often'",
+        ),
+        (f"{HEADER}\nA,1,x,", {}, "click in list 'A' should be a number from 0 up, found nothing"),
+        (f"{HEADER}\nA,1,x,-1", {}, "should be a number from 0 up, found '-1'"),
+        (f"{HEADER}\nA,,x,1", {}, "click in list 'A' should be 0 or empty where position is empty"),
+        (f"{HEADER}\nA,1.5,x,1", {}, "position in list 'A' should be a whole number"),
+        (f"{HEADER}\nA,1,,1", {}, "line 2: item_id is missing"),
+        (f"{HEADER}\nA,1, ,1", {}, "line 2: item_id in list 'A' should be a name or a number"),
+        (f"{HEADER}\nA,,x,\nB,,x,", {}, "no row has a position"),
+        (f"{HEADER}\nA,1,x,0\nB,1,x,0", {}, "click is 0 throughout the log"),
+        (f"{HEADER}\nA,1,x,1\nB,1,x,0", {}, "too few lists"),
+        ("list_id,position,item_id\nA,1,x", {}, "expected a column named 'click'.*--click-column"),
+        (f"{HEADER}\nA,1,x,1", {"user_columns": ("age",)}, "expected a column named 'age'"),
+        (f"{HEADER}\nA,1,x,1", {"click_column": "position"}, "'position' cannot be both"),
+        (f"{HEADER},propensity\nA,1,x,1,0", {}, "propensity in list 'A' should be above 0 and at most 1"),
+        (f"{HEADER},propensity\nA,1,x,1,1\nB,1,x,1,1.5", {}, "list 'B' should be above 0 .* found '1.5'"),
+        (f"{HEADER},propensity\nA,1,x,1,", {}, "at most 1, found nothing"),
+        (f"{HEADER},size\nA,1,x,1,4\nA,2,y,1,5\nA,3,z,1,XL", {}, "line 4: size .*--categorical-columns size"),
+        (f"{HEADER},time\nA,1,x,1,01/02/2026", {"split": "time"}, "time should be a number, or a date"),
+    ],
+)
+def test_a_fault_names_its_list_or_column(text, settings, message, read):
+    with pytest.raises(InputError, match=message):
+        read(text, **settings)
+
+
+def test_a_json_column_may_first_appear_late(shop, read, monkeypatch):
+    monkeypatch.setattr("playout.runtime.tables.read._RECORDS", 100)
+    rows = [row | ({"late": n / 2} if n > 300 else {}) for n, row in enumerate(shop.to_dicts())]
+    Path("a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    assert [n.gaps for n in read(name="a.jsonl.gz").schema.items.numbers if n.name == "late"] == [True]
+
+
+def test_expansion_adds_distinct_unlabelled_items_and_leaves_the_logged_lists(dataset):
+    requests = dataset.part("train")
+
+    @given(ratio=st.sampled_from([0.5, 1, 2]), seed=st.integers(0, 3))
+    def check(ratio, seed):
+        grown = requests.expanded(ratio, seed)
+        assert 0.9 <= (grown.count - requests.count).sum() / (requests.length * ratio).ceil().sum() <= 1
+        before, after = requests.logged(), grown.logged()
+        assert names(grown, after.rows.flatten()) == names(requests, before.rows.flatten())
+        assert grown.pool.clicks.sum() == after.clicks.sum() == before.clicks.sum()
+        assert not grown.pool.names.is_duplicated().any()
+        users = grown.pool.users.entry[grown.candidates().rows]
+        assert (users == requests.pool.users.entry[requests.start, None]).all()
+        assert grown.pool.names.equals(requests.expanded(ratio, seed).pool.names)
+
+    check()

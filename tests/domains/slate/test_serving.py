@@ -1,0 +1,107 @@
+import json
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from examples.slate import click_log
+from playout import InputError
+from playout.domains import slate
+
+CANDIDATES = click_log(12, seed=1).drop("position", "click", "propensity")
+STORED = Path(__file__).parents[2] / "stored"
+
+
+@pytest.fixture(scope="module")
+def reranker(trained):
+    return slate.load(trained.path)
+
+
+def test_serving_gives_the_lists_that_were_judged(trained, reranker):
+    CANDIDATES.write_csv("new.csv")
+    played = trained.sample(problems="new.csv", greedy=True)
+    chosen = reranker.rerank(CANDIDATES).filter(pl.col("rank") > 0).sort("list_id", "rank")
+    assert chosen["item_id"].cast(pl.String).to_list() == played["items"].explode().to_list()
+    assert chosen["score"].to_list() == pytest.approx(played["rewards"].explode().to_list(), abs=1e-5)
+    assert trained.evaluate(problems="new.csv").metrics["evaluator_claim"] == pytest.approx(
+        chosen["score"].sum() / 12
+    )
+
+
+@settings(max_examples=20)
+@given(k=st.integers(1, 9), best_of=st.sampled_from([1, 3]), seed=st.integers(0, 99))
+def test_rows_come_back_in_order_with_each_rank_once_and_as_if_each_list_came_alone(
+    reranker, k, best_of, seed
+):
+    rows = CANDIDATES.sample(fraction=0.8, shuffle=True, seed=seed)
+    ranked = reranker.rerank(rows, k, best_of=best_of)
+    assert ranked.drop("rank", "score").equals(rows)
+    assert ((ranked["score"] > 0) == ranked["rank"].is_not_null()).all()
+    for request in ranked.partition_by("list_id"):
+        assert sorted(request["rank"].drop_nulls()) == list(range(1, min(k, len(request)) + 1))
+    alone = reranker.rerank(request.drop("list_id", "rank", "score"), k, best_of=best_of)
+    assert alone["rank"].equals(request["rank"])
+
+
+def test_a_large_batch_is_ranked_in_parts_to_the_same_result(reranker, monkeypatch):
+    whole = reranker.rerank(CANDIDATES)
+    monkeypatch.setattr("playout.domains.slate.serving._ROWS", 20)
+    assert reranker.rerank(CANDIDATES)["rank"].equals(whole["rank"])
+
+
+def test_any_kind_of_table_and_any_spelling_gives_the_same_ranks(reranker):
+    text = CANDIDATES.cast(pl.String).rename({"item_id": "Item ID"})
+    floats = CANDIDATES.cast({"item_id": pl.Float64, "price": pl.Float32, "kind": pl.Categorical})
+    for given_as in (CANDIDATES.to_dicts(), CANDIDATES.to_dict(as_series=False), text, floats):
+        assert reranker.rerank(given_as)["rank"].equals(reranker.rerank(CANDIDATES)["rank"])
+
+
+def test_new_items_new_kinds_and_gaps_are_ranked_by_what_is_known(reranker):
+    rows = {
+        "item_id": ["a", "b", "c"],
+        "kind": ["toys", None, "toys"],
+        "price": [None] * 3,
+        "rating": [1, 5, 3],
+    }
+    assert reranker.rerank(rows | {"favourite": ["?"] * 3}, 1)["rank"].to_list() == [None, 1, None]
+    assert reranker.rerank(CANDIDATES.clear()).columns == [*CANDIDATES.columns, "rank", "score"]
+
+
+@pytest.mark.parametrize(
+    ("candidates", "k", "message"),
+    [
+        (CANDIDATES.drop("price"), 2, "expected a column named 'price'"),
+        (CANDIDATES.with_columns(price=pl.lit("cheap")), 2, "row 1: price should be a number"),
+        (CANDIDATES, 0, "k should be a whole number from 1 up"),
+        ("new.csv", 2, "should be a data frame"),
+    ],
+)
+def test_a_bad_request_names_its_fault(reranker, candidates, k, message):
+    with pytest.raises(InputError, match=message):
+        reranker.rerank(candidates, k)
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl", "out.parquet"])
+def test_the_command_gives_back_every_cell_from_one_copied_file(out, trained, reranker, cli):
+    shutil.copy(trained.path / "policy" / "reranker.safetensors", "served")
+    rows = CANDIDATES.with_columns(score=-pl.col("price"), code=pl.lit("007")).rename({"list_id": "List ID"})
+    rows.write_csv("new.csv")
+    printed = cli("slate", "rerank", "served", "new.csv", "-k", 3, "--out", out, "--json").out
+    assert json.loads(printed) == {"lists": 12, "rows": len(rows), "out": out}
+    readers = {
+        "csv": lambda path: pl.read_csv(path, schema_overrides={"code": pl.String}),
+        "jsonl": pl.read_ndjson,
+    }
+    assert readers.get(out[4:], pl.read_parquet)(out).equals(reranker.rerank(rows, 3))
+    assert reranker.rerank(rows, 3).columns[-4:] == ["input_score", "code", "rank", "score"]
+
+
+@pytest.mark.parametrize("name", ["0.1-slate", "0.1-slate-online"])
+def test_a_stored_reranker_ranks_as_it_did(name):
+    expected = pl.read_csv(STORED / name / "ranked.csv")
+    found = slate.load(STORED / name).rerank(expected.drop("rank", "score"))
+    assert found["rank"].equals(expected["rank"])
+    assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-4)
