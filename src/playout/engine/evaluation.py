@@ -44,9 +44,13 @@ class Evaluation:
         return f"{name} {self.mean_return:{form}}{interval} over {count}\n{details}"
 
 
-def summarize(batches: Iterable[Figures]) -> Evaluation:
+def together(batches: Iterable[Figures]) -> Figures:
     parts = list(batches)
-    figures = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def summarize(batches: Iterable[Figures]) -> Evaluation:
+    figures = together(batches)
     problem, returns, lengths = (figures.pop(name) for name in ("problem", "return", "length"))
     if np.isin(returns, (0, 1)).all():
         figures = {"success": returns} | figures

@@ -17,7 +17,7 @@ from playout.core.episodes import best_attempts
 from playout.core.rollout import rollout
 from playout.core.types import Episodes
 from playout.engine.config import PlayConfig, RunPlayConfig
-from playout.engine.evaluation import Evaluation, Figures, summarize
+from playout.engine.evaluation import Evaluation, Figures, summarize, together
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
 from playout.runtime.shards import map_shards, write_shards
@@ -82,10 +82,10 @@ class Player:
         return pl.concat(self._gather(_tabulate), how="vertical_relaxed")
 
     def evaluate(self) -> Evaluation:
-        return summarize(self.figures())
+        return summarize(self._gather(_measure))
 
-    def figures(self) -> list[Figures]:
-        return self._gather(_measure)
+    def figures(self) -> Figures:
+        return together(self._gather(_measure))
 
     def write(self, out: Path) -> None:
         """Write `table()` without holding it in memory. If this is cut short, calling it again goes on."""

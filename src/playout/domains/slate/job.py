@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from playout.core.batch import take
@@ -20,9 +19,7 @@ from playout.domains.slate.metrics import agreement
 from playout.domains.slate.models.networks import Networks, Shape
 from playout.domains.slate.serving import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
-from playout.engine.evaluation import Figures
 from playout.engine.job import Phase, RolloutJob
-from playout.engine.play import Player
 from playout.engine.setup import Setup
 from playout.learn.base import Learner, Metrics, State
 from playout.runtime.errors import InputError
@@ -113,11 +110,6 @@ class SlateJob(RolloutJob[C]):
 
 def _expanded(config: LogConfig, requests: Requests, split: str) -> Requests:
     return requests.expanded(config.expand or 0, derive_seed(config.seed, "expand", split))
-
-
-def gathered(player: Player) -> Figures:
-    parts = player.figures()
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 class Logging:

@@ -19,7 +19,7 @@ from playout.domains.slate.config import SlateOnlineConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.fitting import fit_clicks, fit_judge
-from playout.domains.slate.job import Logging, SlateJob, gathered, rl_scalars, store_log
+from playout.domains.slate.job import Logging, SlateJob, rl_scalars, store_log
 from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
 from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.responses import ResponseLearner
@@ -130,7 +130,7 @@ class OnlineJob(SlateJob[SlateOnlineConfig]):
                 "a run of the online loop is judged as it is served: greedily, and with one attempt"
             )
         stage = self.stage(config)
-        found = gathered(Player(stage, config, Greedy(), show_progress=show_progress))
+        found = Player(stage, config, Greedy(), show_progress=show_progress).figures()
         figures = {"simulator_claim": float(found["claim"].mean())} if self.phases else {}
         figures |= {"fixed_positions": self.fixed_positions()} if self.phases else {}
         query = stage.setup.test.query.numpy()[found["problem"]]

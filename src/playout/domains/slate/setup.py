@@ -16,7 +16,7 @@ from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests, lookup
 from playout.domains.slate.fitting import fit_clicks, fit_judge, fit_logger, prediction_metrics
-from playout.domains.slate.job import Logging, SlateJob, gathered, rl_scalars, store_log
+from playout.domains.slate.job import Logging, SlateJob, rl_scalars, store_log
 from playout.domains.slate.metrics import ndcg
 from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
 from playout.domains.slate.models.networks import Shape, make_networks, self_taught
@@ -143,7 +143,7 @@ class RerankJob(SlateJob[SlateConfig]):
         requests: Requests = stage.setup.test
         self._require_propensities(requests, config.problems or self.config.log)
         choose = Attempts(config.best_of) if config.best_of > 1 else Greedy()
-        found = gathered(Player(stage, config, choose, show_progress=show_progress))
+        found = Player(stage, config, choose, show_progress=show_progress).figures()
         value, baseline = found["judged"], found["given"]
         figures = {"evaluator_claim": found["return"].mean(), "judge": value.mean(), "off_policy": False}
         figures |= self._against_the_log(requests, found) | {"fixed_positions": self.fixed_positions()}
