@@ -16,7 +16,7 @@ import torch
 from _text import GPT2, QUERY, RESPONSE, SST2, sentences, setting
 from _timing import print_table
 
-PROMPTS, SAMPLES, UPDATES, TURNS = 4, 4, 4, 2
+PROMPTS, SAMPLES, UPDATES, TURNS = 4, 4, 4, 1
 RATE, BETA = 2e-3, 0.1
 
 

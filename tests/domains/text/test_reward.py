@@ -156,6 +156,7 @@ def test_the_command_reports_and_refuses(cli, model):
     command = ["text", "reward", "chat.jsonl", "--model", model, "--normalize-samples", 8, "--threads", 1]
     printed = cli(*command, "--steps", 20, "--learning-rate", 0.01, "--out", "run")
     assert "none is held out" in printed.err
+    assert "those that it trained on" in printed.out
     assert "accuracy 100.0%" in printed.out
     assert "length alone 100.0%, chance 50.0%" in printed.out
     assert playout.load("run")._job.model.reader.chat

@@ -19,7 +19,7 @@ from playout.domains.text.models import Source, lasting, weights_hash
 from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
 from playout.domains.text.reward_model import RewardModel
 from playout.domains.text.sampling import make_player
-from playout.domains.text.splits import FEWEST, hold_out
+from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
 from playout.engine.config import EvalConfig
 from playout.engine.evaluation import Evaluation
 from playout.engine.job import Job
@@ -165,7 +165,7 @@ class RewardJob(Job[RewardConfig]):
         return self._agreement(labels[: config.nsamples or None])
 
     def describe(self, result: Evaluation) -> str:
-        return in_words(result)
+        return in_words(result) + NONE_HELD_OUT * (self.train == self.held["test"])
 
     def _agreement(self, labels: Sequence[Label]) -> Evaluation:
         return agreement(self.kind, labels, self._judge(labels), self.train)

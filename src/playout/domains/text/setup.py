@@ -24,7 +24,7 @@ from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.prompts import read_prompts, write_prompts
 from playout.domains.text.queries import Query
 from playout.domains.text.scoring import TextReward
-from playout.domains.text.splits import hold_out
+from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Transcriber, written
 from playout.domains.text.tuned import Tuned, framing_of
 from playout.engine.config import EvalConfig, PlayConfig, RunPlayConfig, SampleConfig
@@ -182,7 +182,7 @@ class TextJob(RolloutJob[TextConfig]):
         return quality.compare(samples(initial=False), samples(initial=True))
 
     def describe(self, result: Evaluation) -> str:
-        return quality.in_words(result)
+        return quality.in_words(result) + NONE_HELD_OUT * (self.setup.train == self.setup.test)
 
     def player(self, config: SampleConfig, show_progress: bool = False) -> Player:
         return super().player(self._bounded(config), show_progress)

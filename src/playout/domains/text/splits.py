@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 FEWEST = 10
 """With fewer distinct cases than this, none can be spared."""
+NONE_HELD_OUT = "\nThe run's own test cases are those that it trained on."
 
 
 def hold_out(rows: Sequence[T], key: Callable[[T], Hashable], most: Mapping[str, int]) -> dict[str, list[T]]:
