@@ -3,7 +3,6 @@
 B is a problem's buffer, π_B the policy's total probability of it, and R an episode's return.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -55,9 +54,6 @@ class Candidates(NamedTuple):
     def _cells(self) -> tuple[Tensor, Tensor]:
         first = torch.searchsorted(self.problem, self.problem)
         return self.problem, torch.arange(len(first), device=first.device) - first
-
-
-Weigh = Callable[[Candidates], Tensor]
 
 
 def iml(found: Candidates) -> Tensor:
