@@ -1,6 +1,5 @@
 """What a pass-or-fail run reports and stores beyond its returns."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from playout.learn.buffers import succeeded
 from playout.runtime.errors import InputError
 from playout.runtime.files import write_manifest
 from playout.runtime.folder import RunFolder
-from playout.runtime.text import read_text
+from playout.runtime.json_text import read_json
 from playout.runtime.version import FORMATS, check_format
 
 _AUXILIARY = "auxiliary.json"
@@ -85,8 +84,8 @@ def read_auxiliary(path: Path) -> list[float]:
     if path.is_dir() and not (path := path / _AUXILIARY).exists():
         raise InputError(f"{path.parent} has no {_AUXILIARY}; expected a finished run of merl or borl")
     try:
-        fields = json.loads(read_text(path))
+        fields = read_json(path)
         check_format("auxiliary", fields.get("format", FORMATS["auxiliary"]), path)
         return pydantic.TypeAdapter(list[pydantic.FiniteFloat]).validate_python(fields["weights"])
-    except (json.JSONDecodeError, pydantic.ValidationError, AttributeError, KeyError):
+    except (pydantic.ValidationError, AttributeError, KeyError):
         raise InputError(f'{path}: expected a JSON object such as {{"weights": [0.5, 1, ...]}}') from None

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import re
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -11,8 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 from annotated_types import Ge, Gt, Interval
 
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
-from playout.runtime.text import read_text
+from playout.runtime.text import read_settings
 from playout.runtime.version import FORMATS, check_format
 
 Count = Annotated[int, Ge(1)]
@@ -22,6 +24,14 @@ NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
 
 C = TypeVar("C")
+
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r"""|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#[^\n]*+""",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{limits.NESTING}}}")
 
 
 def check_values(kind: type, values: Mapping[str, Any], source: Path | None = None) -> dict[str, Any]:
@@ -37,7 +47,7 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
-            raise InputError(f"{where}unknown setting {key!r}; {hint}")
+            raise InputError(f"{where}unknown setting {brief(key)}; {hint}")
         try:
             # By way of JSON, strict mode takes a string for a path and 1 for 1.0, but not "1" for 1.
             as_json = json.dumps(value, default=_plain)
@@ -45,6 +55,8 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
         except pydantic.ValidationError as error:
             expected = error.errors()[0]["msg"].removeprefix("Input ")
             raise InputError(f"{where}{key} {expected}, found {brief(value)}") from None
+        except RecursionError:
+            raise limits.too_deep(f"{where}{key}") from None
     return checked
 
 
@@ -59,12 +71,21 @@ def checked(config: C) -> C:
 
 def read_config(path: Path, kind: type) -> dict[str, Any]:
     """The checked settings in a TOML file, which may leave any of them out."""
+    limits.check_lists(text := read_settings(path), path, _TOML_TEXT)
+    if _LONG_KEY.search(_TOML_TEXT.sub("", text)):
+        raise limits.too_deep(path)
     try:
-        values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        values = tomllib.loads(text)
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise limits.too_deep(path) from None
     check_format("config", values.pop("format", FORMATS["config"]), path)
-    return check_values(kind, {key.replace("-", "_"): value for key, value in values.items()}, path)
+    settings: dict[str, Any] = {}
+    for key, value in values.items():
+        if settings.setdefault(key.replace("-", "_"), value) is not value:
+            raise InputError(f"{path}: {brief(key)} is set twice, with - and with _")
+    return check_values(kind, settings, path)
 
 
 def to_toml(config: Any) -> str:

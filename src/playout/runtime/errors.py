@@ -4,9 +4,14 @@ import importlib.util
 import reprlib
 import traceback
 
+from playout.runtime.terminal import printable
+
 
 class PlayoutError(Exception):
     """Something went wrong that the message explains. The command exits with 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a user's file, and end up in a traceback
 
 
 class InputError(PlayoutError, ValueError):

@@ -1,12 +1,13 @@
 """Progress on stderr, and users' text made safe to print."""
 
+import logging
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 10.0
 
 Advance = Callable[[int, str], None]
@@ -16,6 +17,18 @@ Advance = Callable[[int, str], None]
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing. Newlines and tabs stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def logger(name: str) -> logging.Logger:
+    """A logger whose messages are `printable`, whoever handles them."""
+    found = logging.getLogger(name)
+    found.addFilter(_spell_out)
+    return found
+
+
+def _spell_out(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
 
 
 @contextmanager
@@ -36,7 +49,7 @@ def _bar(label: str, total: int, start: int) -> Iterator[Advance]:
     from rich.console import Console
 
     with rich.Progress(
-        rich.TextColumn(label),
+        rich.TextColumn("{task.fields[label]}", markup=False),
         rich.BarColumn(bar_width=20),
         rich.MofNCompleteColumn(),
         rich.TimeElapsedColumn(),
@@ -45,8 +58,8 @@ def _bar(label: str, total: int, start: int) -> Iterator[Advance]:
         redirect_stdout=False,
         refresh_per_second=4,
     ) as bar:
-        task = bar.add_task("", total=total, completed=start)
-        yield lambda done, status: bar.update(task, completed=done, description=status)
+        task = bar.add_task("", total=total, completed=start, label=printable(label))
+        yield lambda done, status: bar.update(task, completed=done, description=printable(status))
 
 
 def _lines(label: str, total: int) -> Advance:
@@ -56,6 +69,6 @@ def _lines(label: str, total: int) -> Advance:
         nonlocal last
         if done == total or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            print(f"{label} {done}/{total}  {status}".rstrip(), file=sys.stderr, flush=True)
+            print(printable(f"{label} {done}/{total}  {status}".rstrip()), file=sys.stderr, flush=True)
 
     return advance

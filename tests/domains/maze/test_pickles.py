@@ -56,8 +56,8 @@ class MakesAFolder:
     ("content", "message"),
     [
         ({"a": MakesAFolder()}, "mkdir', which is not plain data"),
-        ({"a": np.array([None])}, "where numbers were expected"),
-        (pickle.dumps({"a": entry(MAZES[0])})[:200], "is not a pickle of mazes"),
+        ({"a": np.array([1j])}, "where numbers were expected"),
+        (pickle.dumps({"a": entry(MAZES[0])})[:200], "is not a pickle of plain data"),
         ([1], "should hold a dict"),
         ({}, "holds no maze"),
         ({"a": {"trajs": []}}, "maze 'a': env_state: Field required"),

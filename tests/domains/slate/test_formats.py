@@ -138,5 +138,5 @@ def test_pickles_are_read_only_on_request_and_may_hold_only_arrays(read):
     write_shards(extra=[os.getcwd])
     with pytest.raises(InputError, match="--allow-pickle"):
         read(name="npz")
-    with pytest.raises(InputError, match="getcwd, which is no part of an array"):
+    with pytest.raises(InputError, match="getcwd', which is not plain data"):
         read(name="npz", allow_pickle=True)

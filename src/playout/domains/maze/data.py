@@ -1,6 +1,5 @@
 """The mazes of a run: generated or read, given their paths, and written to its folder once."""
 
-import logging
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,9 @@ from playout.learn.base import Practice
 from playout.learn.buffers import Replays, SuccessBuffers
 from playout.runtime.errors import InputError, brief
 from playout.runtime.seeds import derive_seed
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 def gather_mazes(config: MazeConfig) -> dict[str, list[Maze]]:

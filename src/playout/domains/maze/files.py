@@ -1,6 +1,5 @@
 """Maze files: a table with a row for each maze, or one of the original's pickles."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,8 +11,9 @@ from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, def
 from playout.domains.maze.pickles import is_pickle, read_pickle
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import Table, read_table, write_table
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 MAX_STEPS = 1000
 """The longest instruction, and the highest step limit."""

@@ -1,6 +1,5 @@
 """From settings to an environment: the named ones, and those in users' files."""
 
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,15 +8,17 @@ from typing import Any
 
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env import ROOT_PRIOR, Env, Prior, Tree
-from playout.domains.mouselab.json_files import name_of, number, read_json
+from playout.domains.mouselab.spelling import name_of, number
 from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import read_json
+from playout.runtime.limits import PRIOR_VALUES, TREE_DEPTH, TREE_NODES
+from playout.runtime.terminal import logger
 from playout.runtime.version import check_format
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 Fields = dict[str, Any]
 
-_MOST_NODES, _MOST_DEPTH, _MOST_VALUES = 2000, 100, 1000
 _KEYS = ("branching", "graph", "initial", "layout", "levels", "nodes", "costs", "format")
 
 
@@ -117,13 +118,16 @@ def _tree(fields: Fields, source: str) -> Tree:
 def _from_branching(branching: Any, source: str) -> Tree:
     if not isinstance(branching, list) or any(type(count) is not int or count < 1 for count in branching):
         raise InputError(f"{source}: branching should be whole numbers from 1 up, found {brief(branching)}")
-    _check_size(sum(math.prod(branching[:d]) for d in range(len(branching) + 1)), len(branching), source)
+    _check_size(
+        max(branching, default=0), len(branching), source
+    )  # before the products, which could take long
+    _check_size(sum(math.prod(branching[:d]) for d in range(len(branching) + 1)), 0, source)
     return Tree.from_branching(branching)
 
 
 def _check_size(nodes: int, depth: int, source: str) -> None:
-    if nodes > _MOST_NODES or depth > _MOST_DEPTH:
-        raise InputError(f"{source}: a tree may have {_MOST_NODES:,} nodes and {_MOST_DEPTH} levels at most")
+    if nodes > TREE_NODES or depth > TREE_DEPTH:
+        raise InputError(f"{source}: a tree may have {TREE_NODES:,} nodes and {TREE_DEPTH} levels at most")
 
 
 def _from_graph(fields: Fields, source: str) -> Tree:
@@ -210,9 +214,9 @@ def _prior(fields: Any, bins: int, where: str) -> Prior:
             raise InputError(f"{where}: sd should be above 0, found {sd:g}")
         return Prior.normal(mean, sd, bins)
     lists = keys in ({"values"}, {"values", "probs"}) and all(isinstance(fields[key], list) for key in keys)
-    if not lists or not 0 < len(fields["values"]) <= _MOST_VALUES:
+    if not lists or not 0 < len(fields["values"]) <= PRIOR_VALUES:
         raise InputError(
-            f'{where}: expected a prior, as lists of up to {_MOST_VALUES:,} "values" and their "probs", '
+            f'{where}: expected a prior, as lists of up to {PRIOR_VALUES:,} "values" and their "probs", '
             f'or as "mean" and "sd"; found {brief(fields)}'
         )
     values = [number(value, f"{where}: a value") for value in fields["values"]]

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import logging
 import math
 import warnings
 from collections.abc import Iterator
@@ -17,11 +16,13 @@ import polars as pl
 
 from playout.domains.mouselab.beliefs import outcomes_of
 from playout.domains.mouselab.env import Array, Env
-from playout.domains.mouselab.json_files import name_of, number
+from playout.domains.mouselab.spelling import name_of, number
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import Table, read_table
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _REWARDS, _CLICKS = ("stateRewards", "state_rewards"), ("queries", "clicks")
 
@@ -153,8 +154,10 @@ def _literal(cell: Any, column: str) -> Any:
         raise InputError(f"{column} is missing")
     if not isinstance(cell, str):
         return cell
+    limits.check_lists(cell, column)
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
+    limits.LITERAL.check(len(cell), column)
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(cell.strip())

@@ -1,6 +1,5 @@
 """The policies, and the names, files and runs that they come from."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +9,15 @@ from typing import Self
 from playout.domains.mouselab.config import EnvConfig, MouselabConfig, PolicyConfig
 from playout.domains.mouselab.env import TIE
 from playout.domains.mouselab.forms import Detail
-from playout.domains.mouselab.json_files import number, read_json
 from playout.domains.mouselab.kernels.features import FEATURES
+from playout.domains.mouselab.spelling import number
 from playout.runtime.errors import InputError, brief
 from playout.runtime.folder import RunFolder
+from playout.runtime.json_text import read_json
+from playout.runtime.terminal import logger
 from playout.runtime.version import check_format
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 WEIGHTS_FILE = "weights.json"
 """In a run's `policy/`."""

@@ -1,8 +1,10 @@
 """Conversations: lists of messages, each with a `role` and a `content`."""
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import Table
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 Messages = list[dict[str, str]]
 Text = str | Messages
 """Plain text, or a conversation."""
+
+_OPENING = re.compile(r"\[\s*\{")
 
 
 def read_texts(table: Table, name: str, *, optional: bool = False) -> list[Text]:
@@ -36,8 +40,11 @@ def read_texts(table: Table, name: str, *, optional: bool = False) -> list[Text]
 def _parse(cell: Any) -> Messages | None:
     if isinstance(cell, str):
         try:
-            cell = json.loads(cell) if cell.startswith("[") else None
-        except (ValueError, RecursionError):
+            if not _OPENING.match(cell):
+                return None
+            limits.check_lists(cell, "a conversation")
+            cell = json.loads(cell)
+        except ValueError:
             return None
     if not isinstance(cell, list) or not all(isinstance(message, dict) for message in cell):
         return None

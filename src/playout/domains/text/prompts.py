@@ -1,7 +1,6 @@
 """Files of prompts."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ from playout.domains.text.chat import Text, read_texts
 from playout.runtime.errors import InputError
 from playout.runtime.files import write_text
 from playout.runtime.tables import read_table, table_format
+from playout.runtime.terminal import logger
 from playout.runtime.text import read_text
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _COLUMNS = ("prompt", "text", "query", "messages")
 

@@ -7,7 +7,7 @@ polars instead, which is many times faster.
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -15,20 +15,36 @@ from typing import IO
 
 import polars as pl
 
+from playout.runtime import limits
 from playout.runtime.errors import InputError
-from playout.runtime.tables.formulas import unguard
+from playout.runtime.tables.formulas import unguard, unguard_name
 from playout.runtime.tables.table import Table, column_key, column_keys
+from playout.runtime.tables.totals import without_totals
 
 _BLOCK = 2**23  # characters
 _PREAMBLE = 20  # how many lines may stand above the header
+_AHEAD = 8  # lines
+_HEADER = 2**20  # how many characters of each are looked at
 
 _Rows = tuple[pl.DataFrame, Sequence[int]]
 """Cells, and the line on which each row starts."""
 
 
 def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iterator[Table]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2**28))  # the default refuses a long document
-    lines = list(islice(file, _PREAMBLE))
+    def earlier() -> Iterator[Table]:
+        file.seek(0)
+        return (piece for piece, last in _blocks(path, file, kind, expect) if not last)
+
+    for piece, last in _blocks(path, file, kind, expect):
+        yield without_totals(piece, earlier) if last else piece
+        if last:
+            return
+
+
+def _blocks(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iterator[tuple[Table, bool]]:
+    """Each block's rows, and whether it is the last."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE.most()))
+    lines = [line[:_HEADER] for line in islice(file, _PREAMBLE)]
     above, delimiter = _find_header(lines, kind, expect)
     if above == len(lines):
         return
@@ -37,13 +53,25 @@ def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) 
     file.seek(0)
     cursor = _Cursor(path, delimiter, spaced, line=above + 1)
     [(line, names)] = cursor.split(list(islice(file, above, above + 1)), file)
+    limits.COLUMNS.check(len(names), f"{path}, line {line}")
+    names = list(map(unguard_name, names))
     keys = column_keys(names, f"{path}, line {line}")
     # A column with no name is an index that a data frame wrote, or a trailing delimiter.
     kept = {index: key for index, key in enumerate(keys) if key}
     headers = {key: names[index] for index, key in kept.items()}
-    while kept and (block := file.readlines(_BLOCK)):
-        frame, places = cursor.plain_rows(block, len(keys), kept) or cursor.rows(block, file, len(keys), kept)
-        yield Table(path, frame, places, delimiter=delimiter, headers=headers)
+    ahead: list[str] = []
+    while kept and (block := ahead + file.readlines(_BLOCK)):
+        # Enough lines are seen ahead for the rows of totals never to straddle two blocks.
+        ahead = list(islice(file, _AHEAD))
+        if len(ahead) < _AHEAD:
+            block, ahead = block + ahead, []
+        rest = iter(ahead)
+        frame, places = cursor.plain_rows(block, len(keys), kept) or cursor.rows(
+            block, chain(rest, file), len(keys), kept
+        )
+        ahead = list(rest)
+        ahead += islice(file, not ahead)
+        yield Table(path, frame, places, delimiter=delimiter, headers=headers), not ahead
 
 
 @dataclass
@@ -54,9 +82,13 @@ class _Cursor:
     line: int
     """The number of the next line to be read."""
 
-    def split(self, block: list[str], rest: IO[str]) -> Iterator[tuple[int, list[str]]]:
+    def split(self, block: list[str], rest: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
         """The place and the cells of each row that starts in `block`. The last may run on into `rest`."""
         first = self.line
+        if max(map(len, block)) > limits.ITEMS.usual:  # before millions of cells are made of one line
+            for number, line in enumerate(block, first):
+                cells = re.sub('"[^"]*+"', "", line).count(self.delimiter)
+                limits.COLUMNS.check(cells, f"{self.path}, line {number}")
         reader = csv.reader(
             chain(block, rest), delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True
         )
@@ -64,13 +96,15 @@ class _Cursor:
             try:
                 yield self.line, next(reader)
             except csv.Error as error:
+                if "field limit" in str(error):
+                    limits.LINE.check(csv.field_size_limit() + 1, f"{self.path}, line {self.line}: a cell")
                 raise InputError(
                     f"{self.path}, line {self.line}: {error}. A cell that starts with a quote must end with "
                     "one, and quotes inside it are doubled."
                 ) from None
             self.line = first + reader.line_num
 
-    def rows(self, block: list[str], rest: IO[str], width: int, kept: dict[int, str]) -> _Rows:
+    def rows(self, block: list[str], rest: Iterable[str], width: int, kept: dict[int, str]) -> _Rows:
         rows, places, needed = [], [], max(kept) + 1
         for line, cells in self.split(block, rest):
             if any(map(str.strip, cells)):

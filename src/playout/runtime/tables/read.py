@@ -1,6 +1,5 @@
 """Reading tables, whole or a piece at a time."""
 
-import io
 import json
 import math
 import re
@@ -13,16 +12,19 @@ from typing import IO, Any
 
 import polars as pl
 
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import read_records
 from playout.runtime.tables.delimited import read_delimited
+from playout.runtime.tables.parquet import read_parquet
 from playout.runtime.tables.table import Table, column_keys
-from playout.runtime.text import open_bytes, open_text
-from playout.runtime.version import check_format
+from playout.runtime.text import open_text
 
-VERSION_KEY = "playout.table_format"
 _EXTENSIONS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 _EXTENSIONS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
 _RECORDS = 10_000  # in a piece of a JSON file
+_encode = json.JSONEncoder(check_circular=False).encode
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def table_format(path: Path) -> str | None:
@@ -76,43 +78,15 @@ def _pieces(path: Path, expect: Sequence[str]) -> Iterator[Table]:
     if kind is None:
         raise InputError(f"{path}: expected a table ending in {', '.join(_EXTENSIONS)}, or those with .gz")
     if kind == "parquet":
-        yield _read_parquet(path)
+        yield read_parquet(path)
         return
-    with open_text(path) as file:
+    with open_text(path, long_lines=kind == "jsonl") as file:
         yield from _read_json(path, file) if kind == "jsonl" else read_delimited(path, file, kind, expect)
 
 
-def _read_parquet(path: Path) -> Table:
-    with open_bytes(path) as file:
-        source = io.BytesIO(file.read())  # given a file, polars would start where its buffer ends
-        try:
-            version = pl.read_parquet_metadata(source).get(VERSION_KEY, "1")
-            check_format("table", int(version) if version.isdecimal() else version, path)
-            source.seek(0)
-            frame = pl.read_parquet(source)
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-    return Table.from_frame(frame, path)
-
-
 def _read_json(path: Path, file: IO[str]) -> Iterator[Table]:
-    def parse(text: str, first_line: int) -> Any:
-        try:
-            return json.loads(text.rstrip())
-        except json.JSONDecodeError as error:
-            line = first_line + error.lineno - 1
-            raise InputError(
-                f"{path}, line {line}: not valid JSON ({error.msg} at column {error.colno}); "
-                "expected one object a line, or one array of objects"
-            ) from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{path}, line {first_line}: too deeply nested, or a number too long") from None
-
-    is_array = next((line for line in file if line.strip()), "").lstrip().startswith("[")
-    file.seek(0)
-    lines = ((number, parse(line, number)) for number, line in enumerate(file, 1) if line.strip())
-    records = enumerate(parse(file.read(), 1), 1) if is_array else lines
-    while piece := _tabulate(path, islice(records, _RECORDS), "row" if is_array else "line"):
+    unit, records = read_records(path, file)
+    while piece := _tabulate(path, islice(records, _RECORDS), unit):
         yield piece
 
 
@@ -120,16 +94,23 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
     """JSON objects, each with its place in the file, as a table of text."""
     rows: list[dict[str, Any]] = []
     headers: dict[str, str] = {}
-    places = []
+    places: list[int] = []
+    names: list[str] | None = None
     for place, record in records:
-        where = f"{path}, {unit} {place}"
         if not isinstance(record, dict) or not record:
-            raise InputError(f"{where}: expected a JSON object with fields, found {brief(record)}")
-        keys = column_keys(record, where)
-        headers.update(zip(keys, record, strict=True))
+            found = brief(record)
+            raise InputError(f"{path}, {unit} {place}: expected a JSON object with fields, found {found}")
+        if names != (names := list(record)):
+            keys = column_keys(names, where := f"{path}, {unit} {place}")
+            headers.update(zip(keys, names, strict=True))
+            limits.COLUMNS.check(len(headers), where)
+            if _SURROGATE.search("".join(names)):
+                raise InputError(f"{where}: a key holds half of a UTF-16 surrogate pair")
         rows.append(dict(zip(keys, record.values(), strict=True)))
         places.append(place)
 
+    if rows:  # a table has a cell for each key that a record lacks
+        limits.unpacked(path).check(16 * places[-1] * len(headers), path)
     nested: dict[str, int] = {}
     columns, quoted = {}, set()
     for key in headers:
@@ -137,14 +118,23 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
         for row, cell in enumerate(cells):
             if isinstance(cell, str):
                 quoted.add(key)
-                if not cell.isascii() and re.search("[\ud800-\udfff]", cell):
+                if not cell.isascii() and _SURROGATE.search(cell):
                     raise InputError(
                         f"{path}, {unit} {places[row]}: {key} holds half of a UTF-16 surrogate pair"
                     )
             elif type(cell) is int or (type(cell) is float and math.isfinite(cell)):
                 cells[row] = repr(cell)  # as json.dumps would, and far sooner
             elif cell is not None:
-                cells[row] = json.dumps(cell)
+                try:
+                    text = cells[row] = _encode(cell)
+                except RecursionError:
+                    raise limits.too_deep(f"{path}, {unit} {places[row]}: {key}") from None
+                if len(text) > limits.NESTING:
+                    limits.check_lists(text, f"{path}, {unit} {places[row]}: {key}")
+                if "\\ud" in text and _SURROGATE.search(json.dumps(cell, ensure_ascii=False)):
+                    raise InputError(
+                        f"{path}, {unit} {places[row]}: {key} holds half of a UTF-16 surrogate pair"
+                    )
                 if isinstance(cell, list | dict):
                     nested.setdefault(key, row)
     frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))

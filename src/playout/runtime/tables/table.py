@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import polars as pl
 
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
 
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -77,6 +78,14 @@ class Table:
         """An error that names the place of 0-based `row` in the file."""
         return InputError(f"{self.path}, {self.unit} {self.places[row]}: {message}")
 
+    def check_lists(self, row: int, name: str, text: str) -> None:
+        """Call this before parsing `text`, a cell, as JSON."""
+        if len(text) > limits.NESTING:
+            try:
+                limits.check_lists(text, name)
+            except InputError as error:
+                raise self.error(row, str(error)) from None
+
     def find(self, *names: str) -> str:
         """The first of `names` that is a column."""
         for name in names:
@@ -124,7 +133,8 @@ class Table:
         values = []
         for row, cell in enumerate(self._cells(name, optional).to_list()):
             try:
-                text = cell if isinstance(cell, str) else json.dumps(cell)
+                text = cell if isinstance(cell, str) else json.dumps(cell, default=str)
+                self.check_lists(row, name, text)
                 values.append(None if cell is None else adapter.validate_json(text))
             except pydantic.ValidationError as error:
                 first = error.errors()[0]
@@ -173,7 +183,10 @@ class Table:
         if cells.dtype.is_nested() or cells.name in self.nested:
             row = self.nested.get(cells.name, 0)
             raise self.error(row, f"{name} should be {expected}, found {brief(cells.to_list()[row])}")
-        return cells.cast(pl.String)
+        try:
+            return cells.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            raise InputError(f"{self.path}: {name} should be {expected}, found {cells.dtype}") from None
 
     def _numerals(self, name: str, optional: bool) -> pl.Series:
         """The column as text that a cast understands."""

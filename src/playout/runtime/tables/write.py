@@ -11,8 +11,9 @@ import polars as pl
 
 from playout.runtime.errors import InputError
 from playout.runtime.files import atomic
-from playout.runtime.tables.formulas import guard
-from playout.runtime.tables.read import VERSION_KEY, table_format
+from playout.runtime.tables.formulas import guard, quoting
+from playout.runtime.tables.parquet import VERSION_KEY
+from playout.runtime.tables.read import table_format
 from playout.runtime.version import FORMATS
 
 
@@ -45,7 +46,10 @@ def write_table(path: Path, table: pl.DataFrame | pl.LazyFrame) -> None:
                 text = piece.write_ndjson()
             else:
                 separator = "\t" if kind == "tsv" else ","
-                text = guard(flat(piece)).write_csv(separator=separator, include_header=index == 0)
+                cells = guard(flat(piece))
+                text = cells.write_csv(
+                    separator=separator, include_header=index == 0, quote_style=quoting(cells)
+                )
             file.write(text.encode())
 
 
@@ -56,7 +60,11 @@ def _pieces(table: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
 
 def flat(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(
-        pl.Series(column.name, [v if v is None else json.dumps(v) for v in column.to_list()], dtype=pl.String)
+        pl.Series(
+            column.name,
+            [v if v is None else json.dumps(v, default=str) for v in column.to_list()],
+            dtype=pl.String,
+        )
         for column in frame
         if column.dtype.is_nested()
     )

@@ -5,7 +5,6 @@ has the flat values of all its lists, and how many belong to each.
 """
 
 import json
-import pickle
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from playout.domains.slate.data.source import Roles, Source, table_of
+from playout.runtime import limits
 from playout.runtime.errors import InputError, describe
+from playout.runtime.pickles import load_pickle
 from playout.runtime.tables import Table
 from playout.runtime.text import open_bytes, read_text
 
@@ -90,6 +91,7 @@ def _slots(shard: Path, names: list[str], allow_pickle: bool) -> dict[str, _Slot
     with open_bytes(shard) as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                limits.unpacked(shard).check(sum(part.file_size for part in archive.infolist()), shard)
                 values = "data" if "data.npy" in archive.namelist() else "values"
                 arrays = [_array(archive, name, shard, allow_pickle) for name in (values, "seq_len")]
             data, lengths = (
@@ -123,17 +125,5 @@ def _array(archive: zipfile.ZipFile, name: str, shard: Path, allow_pickle: bool)
             return np.lib.format.read_array(file)
         if not allow_pickle:
             raise InputError(f"{shard} holds pickled arrays. If you trust it, add --allow-pickle.")
-        array = _ArraysOnly(file, encoding="latin1").load()  # latin1 is for shards that Python 2 wrote
+        array = load_pickle(file, shard, limits.unpacked(shard))
         return array.item() if array.ndim == 0 else array
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("numpy.core.multiarray", "numpy._core.multiarray") and name in (
-            "_reconstruct",
-            "scalar",
-        ):
-            return super().find_class("numpy._core.multiarray", name)
-        if f"{module}.{name}" in ("numpy.ndarray", "numpy.dtype", "_codecs.encode"):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"{module}.{name}, which is no part of an array")
