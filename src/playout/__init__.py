@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from playout.core.choose import EpsilonGreedy, Forced, Greedy, Sample
     from playout.core.rollout import rollout
     from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
+    from playout.core.vectors import get_vector, set_vector
     from playout.domains.custom.passfail import PassFail
     from playout.engine.evaluation import Evaluation
     from playout.engine.setup import Setup
@@ -40,9 +41,11 @@ __all__ = [
     "__version__",
     "check_policy",
     "check_task",
+    "get_vector",
     "load",
     "resume",
     "rollout",
+    "set_vector",
     "train",
 ]
 
@@ -54,6 +57,7 @@ _LAZY = {
     "core.choose": ("EpsilonGreedy", "Forced", "Greedy", "Sample"),
     "core.rollout": ("rollout",),
     "core.types": ("Episodes", "Output", "Policy", "Scores", "Step", "Task"),
+    "core.vectors": ("get_vector", "set_vector"),
     "domains.custom.passfail": ("PassFail",),
     "engine.evaluation": ("Evaluation",),
     "engine.setup": ("Setup",),

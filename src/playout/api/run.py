@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import polars as pl
+from torch import nn
 
 from playout.api.opening import open_trained, stored_config, with_consent
 from playout.core.context import limited_threads, pick_device
@@ -30,6 +31,7 @@ class _PlayOptions(TypedDict, total=False):
     batch_size: int
     seed: int
     workers: int
+    scheduler: str | None
 
 
 class _SampleOptions(_PlayOptions, total=False):
@@ -68,6 +70,10 @@ class Run:
     def evaluate(self, **options: Unpack[_EvalOptions]) -> Evaluation:
         """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
         return self._evaluate(EvalConfig(**check_values(EvalConfig, options)))
+
+    @property
+    def _network(self) -> nn.Module:
+        return self._job.module
 
     @property
     def _setup(self) -> Setup:

@@ -111,7 +111,7 @@ def _carry_out(job: Job[Any], ready: list[Learner], progress: bool) -> Run:
         loop.train(learner, phase.module, phase.dev, phase.config, place, standing, job.device, label)
         load_selected(phase.module, place)
 
-    with _recording_the_end(job):
+    with _recording_the_end(job), job.resources:
         for name, phase in job.phases.items():
             place = folder.phase(name)
             if not place.manifest.exists():

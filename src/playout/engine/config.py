@@ -5,7 +5,9 @@ This module stays free of torch, so that `--help` answers at once.
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from tyro.conf import arg
 
 from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
 from playout.runtime.errors import InputError
@@ -14,6 +16,20 @@ from playout.runtime.objects import names_object
 if TYPE_CHECKING:
     from playout.engine.setup import Setup
     from playout.learn.base import Learner
+    from playout.runtime.shards import Where
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkersConfig:
+    """Where shards of work run. The results are the same anywhere."""
+
+    workers: Count = 1
+    """Processes to work on. The results are the same for any number."""
+    scheduler: Annotated[str | None, arg(metavar="ADDRESS")] = None
+    """Work on the Dask cluster that has this scheduler instead. It must be one that you trust."""
+
+    def _where(self) -> "Where":
+        return {"workers": self.workers, "scheduler": self.scheduler}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +54,10 @@ class RunConfig:
     def _code(self) -> dict[str, str]:
         """The fields whose values name Python code to import."""
         return {}
+
+    def _files(self) -> tuple[str, ...]:
+        """The fields that may name a file which opening the run reads again. A cluster is sent those."""
+        return tuple(self._code())
 
     def _with_defaults(self, **defaults: Any) -> Self:
         return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
@@ -127,7 +147,7 @@ class LearnConfig(RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlayConfig:
+class PlayConfig(WorkersConfig):
     """Which episodes to play with a policy that is not learning."""
 
     nsamples: Natural | None = None
@@ -142,8 +162,6 @@ class PlayConfig:
     """Problems played at once."""
     seed: Natural = 0
     """Decides every random choice."""
-    workers: Count = 1
-    """Processes to play on. The results are the same for any number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +170,9 @@ class RunPlayConfig(PlayConfig):
     """A table of problems. By default, the run's test problems."""
     best_of: Count = 1
     """Play each episode this many times, and keep the attempt with the highest return."""
+
+    def _files(self) -> tuple[str, ...]:
+        return ("problems", *self._extras().keys() & {"judge"})
 
     def _extras(self) -> dict[str, Any]:
         """Those in use of the settings that only some domains have."""

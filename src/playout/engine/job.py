@@ -6,6 +6,7 @@ methods concerned, and one whose model plays no episodes starts from `Job`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from playout.core.choose import Choose, Greedy, Sample
 from playout.core.context import generator
 from playout.core.rollout import rollout
 from playout.engine.config import EvalConfig, LearnConfig, PlayConfig, RunConfig, RunPlayConfig, SampleConfig
+from playout.engine.es_config import ESConfig
+from playout.engine.es_objective import evolution
 from playout.engine.evaluation import Evaluation
 from playout.engine.play import Player, Stage
 from playout.engine.setup import Setup
@@ -60,10 +63,15 @@ class Job(ABC, Generic[C]):
     device: torch.device
     folder: RunFolder
     reopen: "Callable[[], Job[C]]"
-    """A picklable way for a worker process to get its own trained copy."""
 
     def __init__(self, config: C, module: nn.Module, phases: Mapping[str, Phase] | None = None) -> None:
         self.config, self.module, self.phases = config, module, dict(phases or {})
+        self.resources = ExitStack()
+        """What is entered here, such as a pool of workers, is closed when training ends."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task or a model may not pickle, so a worker opens the run for itself."""
+        return self.reopen, ()
 
     @abstractmethod
     def inputs(self) -> dict[str, str]:
@@ -125,7 +133,16 @@ class RolloutJob(Job[L]):
             )
 
     def learner(self) -> Learner:
-        return self.config._learner(self.setup)
+        if isinstance(self.config, ESConfig) and self.config.learner == "es":
+            return evolution(self.config, self.practice_stage(), self.resources.enter_context)
+        return self.config._learner(self.practised())
+
+    def practised(self) -> Setup:
+        """The setup to learn from."""
+        return self.setup
+
+    def practice_stage(self) -> Stage:
+        return Stage(self.practised(), self.device, self.config.threads, rebuild=self.practice_stage)
 
     def dev(self) -> Evaluation:
         stage = Stage(replace(self.setup, test=self.setup.dev), self.device, self.config.threads)
@@ -149,15 +166,14 @@ class RolloutJob(Job[L]):
         return replace(self.setup, test=self.setup.read(config.problems))
 
     def stage(self, config: RunPlayConfig) -> Stage:
-        rebuild = partial(_restage, self.reopen, config)
         identity = partial(_identity, self.folder, config.problems, config._extras())
         return Stage(
-            self.setup_for(config), self.device, self.config.threads, rebuild=rebuild, identity=identity
+            self.setup_for(config),
+            self.device,
+            self.config.threads,
+            rebuild=partial(self.stage, config),
+            identity=identity,
         )
-
-
-def _restage(reopen: Callable[[], Job[Any]], config: RunPlayConfig) -> Stage:
-    return cast(RolloutJob[Any], reopen()).stage(config)
 
 
 def _identity(folder: RunFolder, problems: Path | None, extras: dict[str, Any]) -> dict[str, Any]:

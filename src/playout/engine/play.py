@@ -100,8 +100,8 @@ class Player:
                 out,
                 job=job,
                 seed=config.seed,
-                workers=config.workers,
                 on_done=lambda count: advance(min(count * self.per_shard, self.total), ""),
+                **config._where(),
             )
 
     def _shards(self) -> Iterator[Shard]:
@@ -116,9 +116,7 @@ class Player:
         return _Work(self.stage, self.choose, self.config.samples_per_problem, self.best_of, threads, view)
 
     def _map(self, view: Callable[[Played], Result]) -> Iterator[Result]:
-        return map_shards(
-            self._work(view), self._shards(), seed=self.config.seed, workers=self.config.workers
-        )
+        return map_shards(self._work(view), self._shards(), seed=self.config.seed, **self.config._where())
 
     def _gather(self, view: Callable[[Played], Result]) -> list[Result]:
         results = []

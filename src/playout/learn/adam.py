@@ -24,6 +24,9 @@ class AdamSettings:
     micro_batch: int | None = None
     """The most episodes to score at once. Their gradients add up to the whole batch's."""
 
+    def rate(self, update: int) -> float:
+        return self.learning_rate * (max(1 - update / self.decay_over, 0) if self.decay_over else 1)
+
 
 class Adam:
     """Calls torch's functional Adam: its optimiser classes import the compiler, which takes over a second."""
@@ -53,9 +56,7 @@ class Adam:
             nn.utils.clip_grads_with_norm_(parameters, settings.max_grad_norm, norm)
 
         self.steps += 1
-        rate = settings.learning_rate * (
-            max(1 - update / settings.decay_over, 0) if settings.decay_over else 1
-        )
+        rate = settings.rate(update)
         correction = (1 - _BETA2**self.steps) ** 0.5 if settings.tensorflow_epsilon else 1
         first, second, counts = map(list, zip(*(self.moments[name] for name in grads), strict=True))
         adam(

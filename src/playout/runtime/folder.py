@@ -63,6 +63,18 @@ class RunFolder:
         """Where training that comes before the run's own keeps its checkpoints, metrics and weights."""
         return RunFolder(self.path / "phases" / name)
 
+    def essentials(self) -> list[Path]:
+        """The files that opening the run reads. The others serve resuming, or tell of its training."""
+        own = [
+            self.manifest,
+            self.config,
+            self.metrics,
+            *self.data.rglob("*"),
+            *self.policy.parent.rglob("*"),
+        ]
+        phases = [file for path in self.path.glob("phases/*") for file in RunFolder(path).essentials()]
+        return [file for file in own if file.is_file() and not file.name.startswith(".")] + phases
+
     def read(self) -> dict[str, Any]:
         """The manifest."""
         if not self.manifest.is_file():

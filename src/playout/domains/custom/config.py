@@ -4,19 +4,20 @@ from typing import Annotated, Any, Literal
 from tyro.conf import Positional, arg
 
 from playout.engine.buffer_config import BUFFER_LEARNERS, BufferConfig, BufferLearnerName
+from playout.engine.es_config import ESConfig
 from playout.engine.q_config import QConfig
 from playout.runtime.config import Count, Natural
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(QConfig, BufferConfig):
+class TaskConfig(ESConfig, QConfig, BufferConfig):
     """Train on a task of your own. The task and the policy are checked first."""
 
     task: Annotated[Positional[str], arg(metavar="MODULE:NAME")]
     """MODULE:NAME or FILE.py:NAME of a playout.Setup or PassFail, or of a function that returns one."""
-    learner: Literal["auto", "ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", BufferLearnerName] = (
-        "auto"
-    )
+    learner: Literal[
+        "auto", "ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es", BufferLearnerName
+    ] = "auto"
     """How the policy is improved. auto is ppo for a Setup, and mml for a PassFail."""
     width: Count = 64
     """Units in each hidden layer of the network that is used if the setup has no policy."""

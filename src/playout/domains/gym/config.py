@@ -3,12 +3,13 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
+from playout.engine.es_config import ESConfig
 from playout.engine.q_config import QConfig
 from playout.runtime.config import Count
 
 
 @dataclass(frozen=True, kw_only=True)
-class GymConfig(QConfig):
+class GymConfig(ESConfig, QConfig):
     """Train on a Gymnasium environment with discrete actions and Box or Discrete observations.
 
     Without --steps, training ends after 300 updates, or sooner if the policy reaches the
@@ -23,7 +24,7 @@ class GymConfig(QConfig):
     """Cut episodes short after this many steps. Needed if the environment has no limit of its own."""
     width: Count = 64
     """Units in each of the network's two hidden layers."""
-    learner: Literal["ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc"] = "ppo"
+    learner: Literal["ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es"] = "ppo"
     batch_size: Count = 16
     eval_every: Count = 5
 

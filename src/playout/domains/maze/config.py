@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 
 from playout.engine.buffer_config import BufferConfig, BufferLearnerName
+from playout.engine.es_config import ESConfig
 from playout.runtime.config import Count, Natural
 
 
@@ -42,14 +43,14 @@ class GenerateConfig(Recipe):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MazeConfig(Recipe, BufferConfig):
+class MazeConfig(Recipe, ESConfig, BufferConfig):
     """Teach a policy to follow instructions through mazes it cannot see. Nothing is downloaded.
 
     This generates mazes unless it is given files, searches for paths that reach their goals,
     and trains on those paths without being told which of them the instruction describes.
     """
 
-    learner: Literal["rloo", "grpo", BufferLearnerName] = "mml"
+    learner: Literal["rloo", "grpo", "es", BufferLearnerName] = "mml"
     """How the policy is improved."""
     batch_size: Count = 240
     """Problems in each update."""

@@ -4,8 +4,8 @@ import os
 import threading
 from contextlib import AbstractContextManager
 from decimal import Decimal
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,6 +68,10 @@ class Agent:
         self.plan = Plan(policy.weights is None, unsolved, weights, policy.searches, *levels)
         if self.plan.optimal:
             self._solve()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker of a cluster solves for itself, which is quicker than being sent the table."""
+        return partial(Agent, memory=self.memory / 1e9), (self.env, self.policy, self.beliefs)
 
     def scores(self, beliefs: Array) -> Array:
         """[B, n + 1], what the policy maximises: -inf for an action that is illegal or that it rules out."""

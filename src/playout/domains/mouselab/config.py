@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.engine.config import LearnConfig
+from playout.engine.config import WorkersConfig
+from playout.engine.es_config import ESConfig
 from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
 
 _Source = Annotated[str, arg(metavar="NAME|FILE")]
@@ -62,7 +63,7 @@ class PolicyConfig(ExactConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Random:
+class _Random(WorkersConfig):
     seed: Natural = 0
     """Decides every random choice."""
     workers: Count = 1
@@ -168,10 +169,10 @@ class FitConfig(_Random, ExactConfig, _People):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MouselabConfig(LearnConfig, EnvConfig):
+class MouselabConfig(ESConfig, EnvConfig):
     """Find BMPS weights by Bayesian search, or train a network on the same task."""
 
-    learner: Literal["bayes", "ppo", "rloo", "grpo"] = "bayes"
+    learner: Literal["bayes", "ppo", "rloo", "grpo", "es"] = "bayes"
     """bayes searches for BMPS weights, trying one set in each update. The others train a network."""
     batch_size: Count | None = None  # type: ignore[assignment]
     """Problems in each update. By default, 100,000 for bayes and 512 for a network."""

@@ -37,6 +37,9 @@ class TextSampleConfig(PlayConfig):
     def _code(self) -> dict[str, str]:
         return {"model": self.model} if self.trust_remote_code else {}
 
+    def _files(self) -> tuple[str, ...]:
+        return "model", "prompts"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextConfig(LearnConfig):
@@ -119,6 +122,9 @@ class TextConfig(LearnConfig):
             for key, x in named.items()
             if self.trust_remote_code or (key == "reward" and names_object(x))
         }
+
+    def _files(self) -> tuple[str, ...]:
+        return "model", "reward"
 
     def _learners(self) -> dict[str, dict[str, object]]:
         learners = super()._learners()

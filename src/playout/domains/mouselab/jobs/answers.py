@@ -90,7 +90,7 @@ def _estimate(env: Env, agent: Agent, config: QConfig, samples: int, show_progre
         return returns[:, 0] + scatter.mean(1), scatter.std(1, ddof=1) / samples**0.5
 
     means, errors = np.zeros((2, *beliefs.shape))
-    results = map_shards(work, shards, seed=config.seed, workers=config.workers, threads=True)
+    results = map_shards(work, shards, seed=config.seed, threads=True, **config._where())
     with progress("actions", len(rows), shown=show_progress and len(shards) > 1) as advance:
         for shard, result in zip(shards, results, strict=True):
             means[rows[shard], actions[shard]], errors[rows[shard], actions[shard]] = result

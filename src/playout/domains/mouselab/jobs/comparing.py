@@ -44,7 +44,7 @@ def compare(config: CompareConfig, show_progress: bool = False) -> Comparison:
 
     trials, size = len(people.clicks), max(_EPISODES_PER_SHARD // config.repeats, 1)
     shards = [people.truths[start : start + size] for start in range(0, trials, size)]
-    results = map_shards(work, shards, seed=config.seed, workers=config.workers, threads=True)
+    results = map_shards(work, shards, seed=config.seed, threads=True, **config._where())
     clicked, first, score = (
         np.sum(x, axis=0) / (trials * config.repeats) for x in zip(*results, strict=True)
     )

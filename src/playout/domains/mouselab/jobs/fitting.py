@@ -79,8 +79,8 @@ def fit(config: FitConfig, show_progress: bool = False) -> pl.DataFrame:
         lambda candidate, seed: _maximize(candidate, data, config),
         every,
         seed=0,
-        workers=config.workers,
         threads=True,
+        **config._where(),
     )
     fits = []
     with progress("fits", len(every), shown=show_progress and len(every) > len(models)) as advance:

@@ -60,7 +60,7 @@ class ShardedTable:
             )
 
     def _how(self) -> dict[str, Any]:
-        return {"seed": self.config.seed, "workers": self.config.workers, "threads": True}
+        return {"seed": self.config.seed, "threads": True, **self.config._where()}
 
     def _progress(self) -> AbstractContextManager[Advance]:
         return progress("shards", len(self.shards), shown=self.show_progress and len(self.shards) > 1)
