@@ -14,7 +14,7 @@ from playout.engine.metrics import read_metrics
 from playout.engine.setup import Setup
 from playout.learn.auxiliary import AuxiliaryReward, Context, checked_context, checked_features, weights_of
 from playout.learn.buffers import succeeded
-from playout.runtime.errors import InputError
+from playout.runtime.errors import InputError, brief
 from playout.runtime.files import write_manifest
 from playout.runtime.folder import RunFolder
 from playout.runtime.json_text import read_json
@@ -87,5 +87,9 @@ def read_auxiliary(path: Path) -> list[float]:
         fields = read_json(path)
         check_format("auxiliary", fields.get("format", FORMATS["auxiliary"]), path)
         return pydantic.TypeAdapter(list[pydantic.FiniteFloat]).validate_python(fields["weights"])
-    except (pydantic.ValidationError, AttributeError, KeyError):
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        part = "weights" + "".join(f"[{index}]" for index in first["loc"])
+        raise InputError(f"{path}: {part}: {first['msg']}, found {brief(first['input'])}") from None
+    except (AttributeError, KeyError):
         raise InputError(f'{path}: expected a JSON object such as {{"weights": [0.5, 1, ...]}}') from None

@@ -55,8 +55,8 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
         except pydantic.ValidationError as error:
             expected = error.errors()[0]["msg"].removeprefix("Input ")
             raise InputError(f"{where}{key} {expected}, found {brief(value)}") from None
-        except RecursionError:
-            raise limits.too_deep(f"{where}{key}") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{where}{key} is too large or too deeply nested for a setting") from None
     return checked
 
 

@@ -30,7 +30,10 @@ def brief(value: object) -> str:
     """A repr short enough for an error message."""
     short = reprlib.Repr()
     short.maxstring = short.maxother = 60
-    return short.repr(value)
+    try:
+        return short.repr(value)
+    except ValueError:  # Python refuses to write it
+        return "a number thousands of digits long"
 
 
 def describe(error: BaseException) -> str:

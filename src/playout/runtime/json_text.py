@@ -1,7 +1,9 @@
 """Users' JSON, within the limits, and with errors that name the place."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +12,7 @@ from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
 from playout.runtime.text import read_settings
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 _CHUNK = 2**20  # characters
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
@@ -29,11 +32,38 @@ def read_json(path: Path) -> Any:
 
     limits.check_lists(text := read_settings(path), path)
     try:
-        return json.loads(text, object_pairs_hook=refuse_repeats)
+        return _whole(json.loads(text, object_pairs_hook=refuse_repeats), text, path)
     except InputError:
         raise
     except ValueError as error:
         raise _fault(error, path, 1) from None
+
+
+def parse_cell(text: str, name: str) -> Any:
+    """JSON, or the Python literal that pandas writes in its place. It is parsed, and never run."""
+    limits.check_lists(text, name)
+    try:
+        value = json.loads(text)
+    except ValueError:
+        text = _as_json(text, name)
+        value = json.loads(text)
+    return _whole(value, text, name)
+
+
+def _as_json(text: str, name: str) -> str:
+    limits.LITERAL.check(len(text), name)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.dumps(ast.literal_eval(text.strip()))
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        raise InputError(f"{name} should be JSON or a Python literal, found {brief(text)}") from None
+
+
+def _whole(value: Any, text: str, where: object) -> Any:
+    """`value`, whose JSON is `text`, unless it holds text that no encoding can."""
+    if ("\\ud" in text or "\\uD" in text) and SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+        raise InputError(f"{where} holds half of a UTF-16 surrogate pair")
+    return value
 
 
 def read_records(path: Path, file: IO[str]) -> tuple[str, Iterator[tuple[int, Any]]]:
@@ -50,10 +80,10 @@ def read_records(path: Path, file: IO[str]) -> tuple[str, Iterator[tuple[int, An
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
-    number, longest = 0, limits.LINE.most()
+    number, longest, short = 0, limits.LINE.most(), min(limits.LINE.usual, limits.ITEMS.usual)
     while line := file.readline(longest + 2):
         number += 1
-        if len(line) > limits.ITEMS.usual:
+        if len(line) > short:
             limits.LINE.check(len(line) - line.endswith("\n"), f"{path}, line {number}")
             limits.check_lists(line, f"{path}, line {number}")
         if line := line.rstrip():
@@ -123,8 +153,8 @@ class _Array:
         limits.LINE.check(size, where)
         if size > limits.ITEMS.usual:
             limits.check_lists(self.text[self.at :], where)
-        # Growing by a quarter bounds both the repeated parsing and how far a limit is overshot.
-        return self._more(max(size // 4, _CHUNK))
+        # Growing by a half bounds both the repeated parsing and how far a limit is overshot.
+        return self._more(max(size // 2, _CHUNK))
 
     def _fault(self, error: Exception) -> InputError:
         """Lines are counted only now, by reading the file again."""

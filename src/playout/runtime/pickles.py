@@ -29,7 +29,8 @@ _KEYS = {
     **dict.fromkeys(pickle.ADDITEMS + pickle.FROZENSET, slice(None)),
 }
 """For each step that hashes, where on the stack its keys are."""
-_UNPLAIN = b"\x81\x92\x82\x83\x84\x97\x98ioPQ"  # instances, extensions, outside buffers and persistent ids
+# Instances, extensions, outside buffers, persistent ids, and integers of hundreds of digits.
+_UNPLAIN = b"\x81\x92io\x82\x83\x84\x97\x98PQ\x8b"
 
 
 def load_pickle(
@@ -143,7 +144,7 @@ class _Unpickler(pickle._Unpickler):
         if type(value) in _LEAVES:
             return value
         if isinstance(value, str | bytes):
-            self._spend(len(value))
+            self._spend(len(value.encode() if isinstance(value, str) else value))  # half a pair fails here
             return value
         if depth >= limits.NESTING:
             raise limits.too_deep(self.where)

@@ -6,7 +6,7 @@ accepting every earlier number, and a stored example of each stays under tests/.
 
 from pathlib import Path
 
-from playout.runtime.errors import InputError
+from playout.runtime.errors import InputError, brief
 
 __version__ = "0.1.0"
 
@@ -28,9 +28,9 @@ FORMATS = {
 def check_format(kind: str, found: object, path: Path) -> None:
     """Refuse a file whose format version this release cannot read."""
     if type(found) is not int or found < 1:
-        raise InputError(f"{path}: expected a {kind} format version such as 1, found {found!r}")
+        raise InputError(f"{path}: expected a {kind} format version such as 1, found {brief(found)}")
     if found > FORMATS[kind]:
         raise InputError(
-            f"{path} has {kind} format {found}, but Playout {__version__} reads up to "
+            f"{path} has {kind} format {brief(found)}, but Playout {__version__} reads up to "
             f"{FORMATS[kind]}. Upgrade Playout to open it."
         )

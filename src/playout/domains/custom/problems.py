@@ -69,6 +69,11 @@ def _column(table: Table, name: str, like: Any) -> Any:
 
 
 def _cells(table: Table, name: str, kind: Any) -> list[Any]:
-    if kind in (int, bool):
+    if kind is bool:
+        flags = table.integers(name)
+        if len(wrong := (~flags.is_between(0, 1)).arg_true()):
+            raise table.error(wrong[0], f"{name} should be true or false, found {flags[wrong[0]]}")
+        return (flags == 1).to_list()
+    if kind is int:
         return table.integers(name).to_list()
     return table.numbers(name).to_list() if kind is float else table.values(name, kind)

@@ -127,7 +127,7 @@ class Tree:
     @cached_property
     def listed(self) -> list[int]:
         """The nodes in the user's order: by name if all the names are numbers, and otherwise as they are."""
-        if all(name.isdecimal() for name in self.names):
+        if all(name.isdecimal() and len(name) < 100 for name in self.names):
             return sorted(range(len(self)), key=lambda node: int(self.names[node]))
         return list(range(len(self)))
 

@@ -116,6 +116,8 @@ def _tree(fields: Fields, source: str) -> Tree:
 
 
 def _from_branching(branching: Any, source: str) -> Tree:
+    if isinstance(branching, list):
+        branching = [int(n) if type(n) is float and n.is_integer() else n for n in branching]
     if not isinstance(branching, list) or any(type(count) is not int or count < 1 for count in branching):
         raise InputError(f"{source}: branching should be whole numbers from 1 up, found {brief(branching)}")
     _check_size(

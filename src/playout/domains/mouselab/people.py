@@ -1,11 +1,8 @@
 """Ground truths and people's clicks, from the files that Mouselab experiments write."""
 
-import ast
-import json
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -17,8 +14,8 @@ import polars as pl
 from playout.domains.mouselab.beliefs import outcomes_of
 from playout.domains.mouselab.env import Array, Env
 from playout.domains.mouselab.spelling import name_of, number
-from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import parse_cell
 from playout.runtime.tables import Table, read_table
 from playout.runtime.terminal import logger
 
@@ -107,8 +104,18 @@ def read_people(env: Env, path: Path, trials: Path | None = None, block: str | N
     if "pid" in labels and labels["pid"].has_nulls():
         raise table.error(rows[labels["pid"].is_null().arg_true()[0]], "pid is missing")
     if "score" in table:
-        labels = labels.with_columns(score=table.floats("score", optional=True).fill_nan(None).gather(rows))
+        labels = labels.with_columns(score=_scores(table, rows))
     return People(labels, np.array(truths, np.int16), clicks)
+
+
+def _scores(table: Table, rows: list[int]) -> pl.Series:
+    """Nothing is fitted to them, so one that is no number is only left out."""
+    scores = table.floats("score", optional=True).gather(rows)
+    cells = table.texts("score", optional=True).gather(rows)
+    if len(lost := (scores.is_null() & cells.is_not_null()).arg_true()):
+        said = f"score {brief(cells[lost[0]])} is no number; it and {len(lost) - 1} more count as missing"
+        log.warning("%s", table.error(rows[lost[0]], said))
+    return scores.fill_nan(None)
 
 
 def id_column(name: str, ids: list[str]) -> pl.Series:
@@ -149,20 +156,9 @@ def _at(table: Table, row: int) -> Iterator[None]:
 
 
 def _literal(cell: Any, column: str) -> Any:
-    """A cell that holds JSON or a Python literal. It is parsed, and never run."""
     if cell is None:
         raise InputError(f"{column} is missing")
-    if not isinstance(cell, str):
-        return cell
-    limits.check_lists(cell, column)
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    limits.LITERAL.check(len(cell), column)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(cell.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise InputError(f"{column} should be JSON or a Python literal, found {brief(cell)}") from None
+    return parse_cell(cell, column) if isinstance(cell, str) else cell
 
 
 def _sequence(cell: Any, column: str) -> list[Any]:

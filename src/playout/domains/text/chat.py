@@ -1,28 +1,31 @@
 """Conversations: lists of messages, each with a `role` and a `content`."""
 
-import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import SURROGATE, parse_cell
 from playout.runtime.tables import Table
+from playout.runtime.terminal import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
+
+log = logger(__name__)
 
 Messages = list[dict[str, str]]
 Text = str | Messages
 """Plain text, or a conversation."""
 
 _OPENING = re.compile(r"\[\s*\{")
+_MESSAGE = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def read_texts(table: Table, name: str, *, optional: bool = False) -> list[Text]:
     """A column of strings or conversations, which CSV holds as JSON. An `optional` cell may be empty."""
     if name not in table or not (name in table.nested or table.frame[name].dtype.is_nested()):
         texts = table.texts(name, optional=optional).fill_null("").to_list()
-        return [_parse(text) or text for text in texts] if table.delimiter else texts
+        return _conversations(table, name, texts) if table.delimiter else texts
     found: list[Text] = []
     for row, cell in enumerate(table.as_saved(name)):
         if cell is None and not optional:
@@ -31,20 +34,27 @@ def read_texts(table: Table, name: str, *, optional: bool = False) -> list[Text]
             found.append(_parse(cell) or cell)
         elif cell is None or (messages := _parse(cell)):
             found.append("" if cell is None else messages or "")
+            if not (text := plain(found[-1])).isascii() and SURROGATE.search(text):
+                raise table.error(row, f"{name} holds half of a UTF-16 surrogate pair")
         else:
             expected = "text, or a list of messages with a role and a content"
             raise table.error(row, f"{name} should be {expected}; found {brief(cell)}")
     return found
 
 
+def _conversations(table: Table, name: str, texts: list[str]) -> list[Text]:
+    found = [(_parse(text) or text) if text.startswith("[") else text for text in texts]
+    if broken := [row for row, text in enumerate(found) if isinstance(text, str) and _MESSAGE.match(text)]:
+        said = f"{name} starts like a list of messages but is none, in {len(broken)} rows in all"
+        log.warning("%s", table.error(broken[0], f"{said}; reading it as plain text"))
+    return found
+
+
 def _parse(cell: Any) -> Messages | None:
     if isinstance(cell, str):
         try:
-            if not _OPENING.match(cell):
-                return None
-            limits.check_lists(cell, "a conversation")
-            cell = json.loads(cell)
-        except ValueError:
+            cell = parse_cell(cell, "a conversation") if _OPENING.match(cell) else None
+        except InputError:
             return None
     if not isinstance(cell, list) or not all(isinstance(message, dict) for message in cell):
         return None

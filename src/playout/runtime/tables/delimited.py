@@ -8,8 +8,10 @@ polars instead, which is many times faster.
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import chain, compress, islice, pairwise
+from operator import and_
 from pathlib import Path
 from typing import IO
 
@@ -24,6 +26,7 @@ from playout.runtime.tables.totals import without_totals
 _BLOCK = 2**23  # characters
 _PREAMBLE = 20  # how many lines may stand above the header
 _AHEAD = 8  # lines
+_NO_DELIMITER = "\x1f"
 _HEADER = 2**20  # how many characters of each are looked at
 
 _Rows = tuple[pl.DataFrame, Sequence[int]]
@@ -43,7 +46,7 @@ def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) 
 
 def _blocks(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iterator[tuple[Table, bool]]:
     """Each block's rows, and whether it is the last."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE.most()))
+    csv.field_size_limit(max(csv.field_size_limit(), min(limits.LINE.most(), 2**31 - 1)))
     lines = [line[:_HEADER] for line in islice(file, _PREAMBLE)]
     above, delimiter = _find_header(lines, kind, expect)
     if above == len(lines):
@@ -51,7 +54,9 @@ def _blocks(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iter
     # A space after each delimiter in the header is a habit of typing, and no part of the cells below.
     spaced = all(name.startswith(" ") for name in lines[above].split(delimiter)[1:] or [""])
     file.seek(0)
-    cursor = _Cursor(path, delimiter, spaced, line=above + 1)
+    # With one column there is nothing to delimit, so a spreadsheet quotes no text for a comma in it.
+    alone = column_key(lines[above].strip().strip('"')) in map(column_key, expect)
+    cursor = _Cursor(path, _NO_DELIMITER if alone else delimiter, spaced, line=above + 1)
     [(line, names)] = cursor.split(list(islice(file, above, above + 1)), file)
     limits.COLUMNS.check(len(names), f"{path}, line {line}")
     names = list(map(unguard_name, names))
@@ -71,7 +76,17 @@ def _blocks(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iter
         )
         ahead = list(rest)
         ahead += islice(file, not ahead)
-        yield Table(path, frame, places, delimiter=delimiter, headers=headers), not ahead
+        yield _once_headed(Table(path, frame, places, delimiter=delimiter, headers=headers)), not ahead
+
+
+def _once_headed(table: Table) -> Table:
+    """Less the rows that repeat the header, as in files that were joined end to end."""
+    names = list(table.headers.values())
+    if len(names) < 2 or not len(table) or not (table.frame.to_series(-1) == names[-1]).any():
+        return table
+    cells = (column.str.strip_prefix("\ufeff") for column in table.frame)
+    same = reduce(and_, (column.eq_missing(name) for column, name in zip(cells, names, strict=True)))
+    return replace(table, frame=table.frame.filter(~same), places=list(compress(table.places, ~same)))
 
 
 @dataclass
@@ -141,13 +156,17 @@ def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[in
     wanted = {column_key(name) for name in expect}
     candidates = []
     for index, line in enumerate(lines):
-        if re.fullmatch(r"sep=.\n", line):  # Excel's way to name the delimiter
+        if re.fullmatch(r'sep=[^"\n]\n', line):  # Excel's way to name the delimiter
             delimiters = line[4]
             continue
         splits = {d: [c for c in next(csv.reader([line], delimiter=d), []) if c.strip()] for d in delimiters}
         delimiter = max(splits, key=lambda d: (len(wanted & set(map(column_key, splits[d]))), len(splits[d])))
-        if wanted & set(map(column_key, splits[delimiter])):
+        if cells := splits[delimiter]:
+            candidates.append((index, delimiter, len(cells), wanted & set(map(column_key, cells))))
+    for place, (index, delimiter, width, names) in enumerate(candidates):
+        # A lone word that the header of a wider table repeats is a title, as `Score` is above `text,score`.
+        below = pairwise(candidates[place + 1 :])
+        titled = width == 1 and any(names <= top[3] and min(top[2], row[2]) > 1 for top, row in below)
+        if names and not titled:
             return index, delimiter
-        if splits[delimiter]:
-            candidates.append((index, delimiter))
-    return candidates[0] if candidates else (len(lines), delimiters[0])
+    return candidates[0][:2] if candidates else (len(lines), delimiters[0])

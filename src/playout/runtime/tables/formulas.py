@@ -17,17 +17,24 @@ _NEGATIVE = r"^-[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?$"
 
 def guard(frame: pl.DataFrame) -> pl.DataFrame:
     """The names of the columns are guarded too."""
-    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
-    guarded = text.str.replace(f"^{_FORMULA}", "'$1")
-    safe = frame.with_columns(pl.when(text.str.contains(_NEGATIVE)).then(text).otherwise(guarded))
-    safe.columns = [re.sub(f"^{_FORMULA}", r"'\1", name) for name in safe.columns]
-    return safe
+    return pl.DataFrame(
+        [_guarded(cells).alias(re.sub(f"^{_FORMULA}", r"'\1", cells.name)) for cells in frame]
+    )
+
+
+def _guarded(cells: pl.Series) -> pl.Series:
+    if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return cells
+    text = cells.alias("text").cast(pl.String)  # its own name could be a pattern to polars
+    return text.zip_with(
+        text.str.contains(_NEGATIVE).fill_null(True), text.str.replace(f"^{_FORMULA}", "'$1")
+    )
 
 
 def quoting(frame: pl.DataFrame) -> Literal["necessary", "non_numeric"]:
     """Quotes for all text, if a spreadsheet that splits at any usual delimiter would find a formula."""
     risky = any(re.search(_INNER, name) for name in frame.columns) or any(
-        cells.str.contains(_INNER).any() for cells in frame if cells.dtype == pl.String
+        cells.alias("text").str.contains(_INNER).any() for cells in frame if cells.dtype == pl.String
     )
     return "non_numeric" if risky else "necessary"
 

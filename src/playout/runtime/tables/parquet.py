@@ -6,7 +6,7 @@ encoding, whose fields are numbered in parquet.thrift of the Apache Parquet form
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
@@ -32,11 +32,16 @@ def read_parquet(path: Path) -> Table:
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
     room.check(sum(map(_text_size, frame)), path)
-    return Table.from_frame(frame, path)
+    table = Table.from_frame(frame, path)
+    for cells in table.frame:
+        if cells.dtype == pl.List:
+            limits.ITEMS.check(cast(int, cells.list.len().max() or 0), f"{path}: {cells.name}")
+    return table
 
 
 def _text_size(cells: pl.Series) -> int:
     """Equal texts are stored once, in the file and in the frame, but not by those who read the frame."""
+    cells = cells.alias("cells")  # its own name could be a pattern to polars
     if cells.dtype == pl.Struct:
         return sum(map(_text_size, cells.struct.unnest()))
     if cells.dtype.is_nested():
@@ -63,6 +68,7 @@ def _declared_size(data: bytes, path: Path) -> int:
             while len(waiting) > 1 and waiting[-1] == 0:
                 waiting.pop()
                 waiting[-1] -= 1
+        limits.COLUMNS.check(children[0], path)
         size = 0
         for group in footer[4]:
             for chunk in (column[3] for column in group[1]):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ import polars as pl
 
 from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
-from playout.runtime.json_text import read_records
+from playout.runtime.json_text import SURROGATE, read_records
 from playout.runtime.tables.delimited import read_delimited
 from playout.runtime.tables.parquet import read_parquet
 from playout.runtime.tables.table import Table, column_keys
@@ -24,7 +23,6 @@ _EXTENSIONS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 _EXTENSIONS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
 _RECORDS = 10_000  # in a piece of a JSON file
 _encode = json.JSONEncoder(check_circular=False).encode
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def table_format(path: Path) -> str | None:
@@ -74,7 +72,8 @@ def read_pieces(path: Path, expect: Sequence[str] = ()) -> Iterator[Table]:
 
 
 def _pieces(path: Path, expect: Sequence[str]) -> Iterator[Table]:
-    kind = table_format(path)
+    # Spreadsheets give this ending to a table with tabs.
+    kind = "tsv" if path.name.lower().endswith((".txt", ".txt.gz")) else table_format(path)
     if kind is None:
         raise InputError(f"{path}: expected a table ending in {', '.join(_EXTENSIONS)}, or those with .gz")
     if kind == "parquet":
@@ -86,7 +85,7 @@ def _pieces(path: Path, expect: Sequence[str]) -> Iterator[Table]:
 
 def _read_json(path: Path, file: IO[str]) -> Iterator[Table]:
     unit, records = read_records(path, file)
-    while piece := _tabulate(path, islice(records, _RECORDS), unit):
+    while (piece := _tabulate(path, islice(records, _RECORDS), unit)).places:
         yield piece
 
 
@@ -104,7 +103,7 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
             keys = column_keys(names, where := f"{path}, {unit} {place}")
             headers.update(zip(keys, names, strict=True))
             limits.COLUMNS.check(len(headers), where)
-            if _SURROGATE.search("".join(names)):
+            if SURROGATE.search("".join(names)):
                 raise InputError(f"{where}: a key holds half of a UTF-16 surrogate pair")
         rows.append(dict(zip(keys, record.values(), strict=True)))
         places.append(place)
@@ -113,12 +112,13 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
         limits.unpacked(path).check(16 * places[-1] * len(headers), path)
     nested: dict[str, int] = {}
     columns, quoted = {}, set()
+    headers.pop("", None)  # as a data frame calls its index
     for key in headers:
         cells = columns[key] = [row.get(key) for row in rows]
         for row, cell in enumerate(cells):
             if isinstance(cell, str):
                 quoted.add(key)
-                if not cell.isascii() and _SURROGATE.search(cell):
+                if not cell.isascii() and SURROGATE.search(cell):
                     raise InputError(
                         f"{path}, {unit} {places[row]}: {key} holds half of a UTF-16 surrogate pair"
                     )
@@ -131,10 +131,6 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
                     raise limits.too_deep(f"{path}, {unit} {places[row]}: {key}") from None
                 if len(text) > limits.NESTING:
                     limits.check_lists(text, f"{path}, {unit} {places[row]}: {key}")
-                if "\\ud" in text and _SURROGATE.search(json.dumps(cell, ensure_ascii=False)):
-                    raise InputError(
-                        f"{path}, {unit} {places[row]}: {key} holds half of a UTF-16 surrogate pair"
-                    )
                 if isinstance(cell, list | dict):
                     nested.setdefault(key, row)
     frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))

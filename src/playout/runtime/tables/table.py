@@ -18,6 +18,7 @@ import polars as pl
 
 from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import parse_cell
 
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -25,7 +26,8 @@ _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 @lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """The form in which column names are compared: `List ID`, `list-id` and `list_id` are one name."""
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    key = re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return f"_{key}" if re.fullmatch(r"\*|\^.*\$", key) else key  # to polars, those would be patterns
 
 
 def column_keys(names: Iterable[str], where: str) -> list[str]:
@@ -56,7 +58,9 @@ class Table:
 
     @classmethod
     def from_frame(cls, frame: pl.DataFrame, source: Path) -> Self:
-        names, keyed = frame.columns, frame.clone()
+        blank = [name for name in frame.columns if not name.strip()]  # as a data frame calls its index
+        keyed = frame.drop(blank) if blank else frame.clone()
+        names = keyed.columns
         keys = column_keys(names, str(source))
         if keys != names:
             keyed.columns = keys
@@ -77,14 +81,6 @@ class Table:
     def error(self, row: int, message: str) -> InputError:
         """An error that names the place of 0-based `row` in the file."""
         return InputError(f"{self.path}, {self.unit} {self.places[row]}: {message}")
-
-    def check_lists(self, row: int, name: str, text: str) -> None:
-        """Call this before parsing `text`, a cell, as JSON."""
-        if len(text) > limits.NESTING:
-            try:
-                limits.check_lists(text, name)
-            except InputError as error:
-                raise self.error(row, str(error)) from None
 
     def find(self, *names: str) -> str:
         """The first of `names` that is a column."""
@@ -130,12 +126,28 @@ class Table:
         import pydantic
 
         adapter = pydantic.TypeAdapter(kind)
+
+        def validate(cell: Any) -> Any:
+            if isinstance(cell, str):
+                limits.check_lists(cell, name)
+                try:
+                    return adapter.validate_json(cell)
+                except pydantic.ValidationError as error:
+                    if error.errors()[0]["type"] != "json_invalid":
+                        raise
+                cell = parse_cell(cell, name)
+            try:
+                text = json.dumps(cell)
+            except (TypeError, ValueError):
+                raise InputError(f"{name} should hold only what JSON can, found {brief(cell)}") from None
+            return adapter.validate_json(text)
+
         values = []
         for row, cell in enumerate(self._cells(name, optional).to_list()):
             try:
-                text = cell if isinstance(cell, str) else json.dumps(cell, default=str)
-                self.check_lists(row, name, text)
-                values.append(None if cell is None else adapter.validate_json(text))
+                values.append(None if cell is None else validate(cell))
+            except InputError as error:
+                raise self.error(row, str(error)) from None
             except pydantic.ValidationError as error:
                 first = error.errors()[0]
                 part = name + "".join(f"[{index}]" for index in first["loc"])
@@ -143,8 +155,14 @@ class Table:
         return values
 
     def as_saved(self, name: str) -> list[Any]:
-        """The cells with the types that the file gave them, which in CSV and TSV is text."""
-        cells = self._cells(name, optional=True).to_list()
+        """The cells with the types that the file gave them, which in CSV and TSV is text.
+
+        A column of numbers with decimal commas has points instead.
+        """
+        column = self._cells(name, optional=True)
+        if self.delimiter == ";" and column.str.contains(r"^[+-]?\d+(,\d+)?([eE][+-]?\d+)?$").all():
+            column = column.str.replace(",", ".", literal=True)
+        cells = column.to_list()
         return [cell and json.loads(cell) for cell in cells] if column_key(name) in self.unquoted else cells
 
     def restored(self, *, typed: bool) -> pl.DataFrame:
