@@ -6,12 +6,14 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from playout import InputError
+from playout.domains.mouselab.jobs.pictures import draw_clicks
 from playout.runtime.tables import read_table, write_table
 from playout.runtime.terminal import printable, progress
 from tests.readers import DOCUMENTS, GRID, TABLES, saved
@@ -41,6 +43,14 @@ def test_a_drawing_and_an_error_spell_out_controls(cli):
     assert (
         f"error: {SHOWN}.csv: no such file" in cli("sample", run, "--problems", f"{TRICK}.csv", status=2).err
     )
+
+
+def test_a_picture_shows_a_nodes_name_as_text():
+    name = TRICK + r"$\nothing$"
+    env = {"graph": {"0": {"up": [0, name]}, name: {}}, "levels": [{"sd": 1}]}
+    env = DOCUMENTS["env.json"][0](saved("a.json", json.dumps(env)))
+    draw_clicks(Path("a.svg"), env, [(name, np.zeros(3))])
+    assert Path("a.svg").read_text().count(SHOWN) == 2
 
 
 @pytest.mark.parametrize("terminal", [False, True])

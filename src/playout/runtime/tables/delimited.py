@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import chain, compress, islice, pairwise
+from itertools import chain, compress, islice
 from operator import and_
 from pathlib import Path
 from typing import IO
@@ -113,8 +113,9 @@ class _Cursor:
             except csv.Error as error:
                 if "field limit" in str(error):
                     limits.LINE.check(csv.field_size_limit() + 1, f"{self.path}, line {self.line}: a cell")
+                cause = str(error).replace(f"'{_NO_DELIMITER}'", "the end of the line")
                 raise InputError(
-                    f"{self.path}, line {self.line}: {error}. A cell that starts with a quote must end with "
+                    f"{self.path}, line {self.line}: {cause}. A cell that starts with a quote must end with "
                     "one, and quotes inside it are doubled."
                 ) from None
             self.line = first + reader.line_num
@@ -165,8 +166,8 @@ def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[in
             candidates.append((index, delimiter, len(cells), wanted & set(map(column_key, cells))))
     for place, (index, delimiter, width, names) in enumerate(candidates):
         # A lone word that the header of a wider table repeats is a title, as `Score` is above `text,score`.
-        below = pairwise(candidates[place + 1 :])
-        titled = width == 1 and any(names <= top[3] and min(top[2], row[2]) > 1 for top, row in below)
+        wider = [own for _, _, cells, own in candidates[place + 1 :] if cells > 1]
+        titled = width == 1 and len(wider) > 1 and names <= wider[0]
         if names and not titled:
             return index, delimiter
     return candidates[0][:2] if candidates else (len(lines), delimiters[0])

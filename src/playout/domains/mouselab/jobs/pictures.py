@@ -10,6 +10,7 @@ import numpy as np
 from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
 from playout.runtime.errors import InputError
 from playout.runtime.files import atomic, make_folder
+from playout.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +48,9 @@ def draw_clicks(path: Path, env: Env, shares: Sequence[tuple[str, Array]]) -> No
             clicks = share[1 : env.stop]
             labels = ["start", *(f"{value:.0%}" for value in clicks)]
             _draw(axes, env.tree, colours, np.array([np.nan, *clicks]), labels, np.zeros(env.stop, bool))
-            axes.set_title(f"{title}\n{clicks.sum():.2f} clicks a trial", fontsize=11, parse_math=False)
+            axes.set_title(
+                f"{printable(title)}\n{clicks.sum():.2f} clicks a trial", fontsize=11, parse_math=False
+            )
 
 
 @contextmanager
@@ -91,7 +94,7 @@ def _draw(
             axes.add_patch(Circle((x, y), _RADIUS, fc=fill, ec=edge, linewidth=line))
         axes.text(x, y, labels[node], ha="center", va="center", fontsize=9, color="white" if dark else _INK)
         corner = x + 0.95 * _RADIUS, y - 0.95 * _RADIUS
-        axes.text(*corner, tree.names[node], fontsize=7, color=_FAINT, parse_math=False)
+        axes.text(*corner, printable(tree.names[node]), fontsize=7, color=_FAINT, parse_math=False)
     low, high = places.min(0) - 0.6, places.max(0) + 0.6
     axes.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
     axes.set_axis_off()
