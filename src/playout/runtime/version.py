@@ -20,8 +20,8 @@ FORMATS = {
     "auxiliary": 1,
     "environment": 1,
     "weights": 1,
-    "slate-log": 1,
-    "reranker": 1,
+    "slate-log": 2,
+    "reranker": 2,
 }
 
 

@@ -31,6 +31,7 @@ _RATE = 1e-2
 _ROWS = 2560  # shown items in a batch
 _PASSES, _STEPS = 12, (200, 4000)
 _CHECKED = 5000  # the most lists that are looked at after each update
+_CALIBRATED_ROWS = 15_000
 _CURVES = {"auc": "auc", "seq_rmse": "list_rmse", "seq_correlation": "list_correlation"}
 
 
@@ -43,9 +44,11 @@ def fit_clicks(
     dev: Requests,
     test: Requests,
 ) -> Phase:
-    """`dev` selects the weights. `test` is only for the curves."""
+    """`dev` selects the weights, each calibrated on `train`. `test` is only for the curves."""
 
     def check() -> Evaluation:
+        usual = _on(model, _some(train, _CALIBRATED_ROWS // schema.k)).logged()
+        model.calibrate(usual, float(_rates(schema, usual).sum()))
         found = prediction_metrics(model, schema, _some(test))
         curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
         return _likelihood(model, dev, lambda batch: -model.surprise(batch.logged()).mean(0), curves)
@@ -69,7 +72,7 @@ def _evidence(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
     """Minus the evidence lower bound, for each list. `weights` is [1 or M, P]."""
 
     def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
-        surprise = model.surprise(_on(model, take(train, rows)).logged())
+        surprise = model.surprise(_on(model, take(train, rows)).logged(), progress)
         prior = model.complexity(progress) / (len(surprise) * len(train))
         return {"loss": (surprise * weights[:, rows].to(surprise)).mean(), "loss/prior": prior}
 
@@ -91,13 +94,12 @@ def fit_logger(config: LogConfig, policy: Generator, train: Requests, dev: Reque
 @torch.no_grad()
 def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) -> dict[str, float]:
     """The model's `click_metrics` on the logged lists, and as `position_...` those of position alone."""
-    rates, columns = torch.tensor(schema.rates), []
+    columns = []
     for batch in _batches(model, requests):
         lists: Lists = batch.logged()
         expected = model(lists, lists.clicks).exp().mean(0) @ model.levels
-        place = lists.valid.nonzero()[:, 1].clamp(max=len(rates) - 1).cpu()
         columns.append(
-            torch.stack([expected[lists.valid].cpu(), rates[place], lists.clicks[lists.valid].cpu()])
+            torch.stack([expected[lists.valid].cpu(), _rates(schema, lists), lists.clicks[lists.valid].cpu()])
         )
     predicted, baseline, clicks = torch.cat(columns, 1).double().numpy()
     owner = np.repeat(np.arange(len(requests)), requests.shown.numpy())
@@ -105,6 +107,11 @@ def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) ->
     return click_metrics(predicted, clicks, owner, schema.top) | {
         f"position_{k}": v for k, v in plain.items()
     }
+
+
+def _rates(schema: Schema, lists: Lists) -> Tensor:
+    """What position alone expects of each shown item."""
+    return torch.tensor(schema.rates)[lists.valid.nonzero()[:, 1].clamp(max=len(schema.rates) - 1).cpu()]
 
 
 def _phase(
@@ -145,8 +152,8 @@ def _likelihood(
     return Evaluation(len(values), values.mean().item(), None, dev.shown.float().mean().item(), curves)
 
 
-def _some(requests: Requests) -> Requests:
-    return take(requests, torch.arange(0, len(requests), math.ceil(len(requests) / _CHECKED)))
+def _some(requests: Requests, most: int = _CHECKED) -> Requests:
+    return take(requests, torch.arange(0, len(requests), math.ceil(len(requests) / most)))
 
 
 def _batches(module: nn.Module, requests: Requests) -> Iterator[Requests]:

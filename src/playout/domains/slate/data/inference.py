@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import category, vector_size
 from playout.domains.slate.data.log import Log
-from playout.domains.slate.data.schema import Category, Features, Number, Schema
+from playout.domains.slate.data.schema import LIMIT, Category, Features, Number, Schema
 from playout.runtime.tables import column_key
 
 Rows = NDArray[np.int64]
@@ -20,6 +21,7 @@ _SAMPLE = 20_000  # rows from which a number's scaling is taken
 _CODES = range(3, 65)  # whole numbers with so few values may well be codes, so they are categories too
 _KNOWN, _VALUES = 2, 500_000  # how often a value must occur to have an effect, and the most that may
 _COMMON, _VECTORS = 20, 10_000  # the same for having a vector
+_RAMPS, _NARROWEST = 4, 0.01  # the numbers are kept in half precision, which blurs a narrower ramp
 _SLOTS = 20
 _UNORDERED_K = 10
 
@@ -87,7 +89,17 @@ def _number(cells: pl.Series, sample: Rows) -> Number | None:
     spread = (high - low) / 2 or seen.std() or float(finite.max() - finite.min()) or 1.0
     tamed = np.arcsinh((seen - centre) / spread)
     mean, deviation = float(tamed.mean()), float(tamed.std()) or 1.0
-    return Number(cells.name, float(centre), float(spread), mean, deviation, gaps=bool(missing.any()))
+    ramps = _ramps(((tamed - mean) / deviation).clip(-LIMIT, LIMIT))
+    return Number(cells.name, float(centre), float(spread), mean, deviation, bool(missing.any()), ramps)
+
+
+def _ramps(values: NDArray[np.float64]) -> list[list[float]]:
+    knots = np.quantile(values, np.linspace(0, 1, _RAMPS + 1)).tolist()
+    return [
+        [low, high, float(((values - low) / (high - low)).clip(0, 1).mean())]
+        for low, high in pairwise(knots)
+        if high - low > _NARROWEST
+    ]
 
 
 def _category(cells: pl.Series) -> tuple[Category, int]:

@@ -1,7 +1,7 @@
 """What a run learned about its columns, and how that turns any later table into tensors."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -17,7 +17,7 @@ from playout.domains.slate.data.requests import Side
 from playout.domains.slate.data.source import Roles
 from playout.runtime.errors import InputError
 
-_LIMIT = 5.0  # standard deviations
+LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once
 
 
@@ -32,6 +32,9 @@ class Number:
     deviation: float
     gaps: bool
     """Whether training saw it missing. If so, the network is told when it is."""
+    ramps: list[list[float]] = field(default_factory=list)
+    """For each stretch between two quantiles of the standardised values: its ends, and how far along it
+    the average value lies. Empty in a schema of format 1."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Features:
         values = raw.astype(np.float32, order="C")
         missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            values = ((np.arcsinh((values - centre) / spread) - mean) / deviation).clip(-_LIMIT, _LIMIT)
+            values = ((np.arcsinh((values - centre) / spread) - mean) / deviation).clip(-LIMIT, LIMIT)
         values[missing] = 0
         return np.concatenate([values, missing[:, gaps > 0]], axis=1)
 

@@ -14,6 +14,7 @@ from playout.domains.slate.models.encoder import CODE, REPEATS, USER, Encoder, S
 Architecture = EvaluatorKind | Literal["lstm", "bilstm"]
 
 _PRIOR = 0.5  # the standard deviation of the prior on the ordinary weights
+_EARLY = 0.4  # the share of training in which the networks do not read the appeals
 _BLOCK = 20_000  # rows encoded at once
 
 
@@ -65,6 +66,8 @@ class _Network(nn.Module):
             self.context = _Attention(width) if kind == "transformer" else _Recurrent(kind, width)
         self.comparable = schema.comparable if self.context else 0
         self.token = nn.Linear(codes + REPEATS * self.comparable + feedback, width)
+        if codes == CODE:
+            nn.init.zeros_(self.token.weight[:, 0])
         self.places = nn.Parameter(torch.randn(len(schema.rates), width) * 0.3)
         inputs = width + (self.context.outputs if self.context else 0)
         self.head = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, levels - 1))
@@ -72,8 +75,11 @@ class _Network(nn.Module):
         rates = torch.tensor(schema.rates)[:, None] / schema.top / (levels - 1)
         self.baseline = nn.Parameter(rates.logit(1e-3).repeat(1, levels - 1))
 
-    def forward(self, lists: Lists, codes: Tensor, previous: Tensor | None) -> Tensor:
-        parts = [codes] if previous is None else [codes, previous[..., None]]
+    def forward(self, lists: Lists, codes: Tensor, previous: Tensor | None, early: bool) -> Tensor:
+        """If `early`, an item's appeal is only added to its own logits."""
+        parts = [nn.functional.pad(codes[..., 1:], (1, 0)) if early else codes]
+        if previous is not None:
+            parts.append(previous[..., None])
         if self.comparable:
             alike = kinds(lists.pool, lists.rows, self.comparable)
             parts.append(repeats(alike, alike).diagonal(dim1=1, dim2=2).mT)
@@ -128,6 +134,7 @@ class ClickModel(nn.Module):
         responses: Tensor | None = None,
         codes: Tensor | None = None,
         member: int | None = None,
+        early: bool = False,
     ) -> Tensor:
         """Log-probabilities of the levels, [M, B, T, L]. With `feedback`, `responses` [B, T] are needed."""
         codes = self.encode(lists.pool, lists.rows) if codes is None else codes
@@ -137,16 +144,38 @@ class ClickModel(nn.Module):
             previous = nn.functional.pad(responses[:, :-1], (1, 0)) / self.top
         parts = [codes] * len(self.networks) if self.informant else codes.split(CODE, -1)
         asked = range(len(self.networks)) if member is None else [member]
-        logits = torch.stack([self.networks[m](lists, parts[m], previous) for m in asked])
+        logits = torch.stack([self.networks[m](lists, parts[m], previous, early) for m in asked])
         if logits.shape[-1] == 1:  # the same as below, and several times faster
             return nn.functional.logsigmoid(torch.cat([-logits, logits], -1))
         return nn.functional.pad(logits, (1, 0)).log_softmax(-1)
 
-    def surprise(self, lists: Lists) -> Tensor:
-        """Each member's cross-entropy on the logged responses, summed over a list, [M, B]."""
-        clicks = lists.clicks
+    def surprise(self, lists: Lists, progress: float = 1.0) -> Tensor:
+        """Each member's cross-entropy on the logged responses, summed over a list, [M, B].
+
+        Early in training the appeals are mostly noise. A network that could read them would learn to
+        cancel them, and they would then be slow to find the signal.
+        """
+        clicks, early = lists.clicks, progress < _EARLY and not self.informant
         wanted = (1 - (clicks[..., None] - self.levels).abs() / self.levels[1]).clamp(min=0)
-        return -((self(lists, clicks) * wanted).sum(-1) * lists.valid).sum(-1)
+        return -((self(lists, clicks, early=early) * wanted).sum(-1) * lists.valid).sum(-1)
+
+    @torch.no_grad()
+    def calibrate(self, lists: Lists, total: float) -> None:
+        """Have doubt raise the appeals just so far that each member expects `total` of `lists`.
+
+        Training draws the uncertain weights, and prediction takes their means, which understates a
+        rare click. The first-order correction overstates it, so the share to apply lies between 0 and 1.
+        """
+
+        def expected(share: float) -> Tensor:
+            for encoder in self.encoders:
+                encoder.lean(share)
+            return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
+
+        none, full = expected(0), expected(1)
+        shares = ((total - none) / (full - none)).nan_to_num(1).clamp(0, 1)
+        for encoder, share in zip(self.encoders, shares.tolist(), strict=True):
+            encoder.lean(share)
 
     def complexity(self, progress: float) -> Tensor:
         """What the priors add to the loss of the whole log, summed over the members.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from playout.domains.slate.data.requests import Pool, Side, lookup
-from playout.domains.slate.data.schema import Features, Schema
+from playout.domains.slate.data.schema import Features, Number, Schema
 
 ITEM, USER = 8, 4
 CODE = ITEM + USER
@@ -26,6 +26,7 @@ Codes = Callable[[Pool, Tensor], Tensor]
 
 _PACE = 4.0  # Adam's steps are of one size, so a factor on a parameter sets how fast it moves
 _DOUBT = 0.8  # where the effects' prior starts, in logits. Rare values move it only slowly.
+_CACHED = 2**17  # floats in a block that stays in the processor's cache
 _FEW = 64  # a column with no more values than this starts with distinct vectors
 
 
@@ -66,6 +67,38 @@ class Shrunk(nn.Module):
         return (lookup(prior, self.group).log() - log_variance).sum() * self.mean.shape[1] / 2
 
 
+class _Curves(nn.Module):
+    """The sum of a piecewise linear curve for each number (Gorishniy et al. 2022, arXiv 2203.05556).
+
+    A curve is a sum of ramps that rise from one quantile to the next. It can follow a threshold or a
+    plateau, which a narrow layer over many numbers learns only from far more clicks.
+    """
+
+    slope: Tensor
+    offset: Tensor
+    average: Tensor
+
+    def __init__(self, numbers: list[Number]) -> None:
+        super().__init__()
+        ramps = torch.zeros(3, max(len(number.ramps) for number in numbers), len(numbers))
+        for column, number in enumerate(numbers):
+            for row, (low, high, average) in enumerate(number.ramps):
+                ramps[:, row, column] = torch.tensor([1 / (high - low), -low / (high - low), average])
+        for name, table in zip(("slope", "offset", "average"), ramps, strict=True):
+            self.register_buffer(name, table, persistent=False)
+        unit = 1 / math.sqrt(self.slope.numel())
+        self.rises = Shrunk([self.slope.numel()], 1, [0.0], pace=min(2 * _PACE * unit, 1), spread=_DOUBT * unit)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """[U], from standardised `numbers` [U, F]."""
+        rises, numbers = self.rises()[:, 0], numbers[:, None, : self.slope.shape[1]]
+        climbed = [
+            self.offset.addcmul(block, self.slope).clamp_(0, 1).flatten(1) @ rises
+            for block in numbers.split(max(_CACHED // len(rises), 1))
+        ]
+        return torch.cat(climbed) - self.average.flatten() @ rises
+
+
 class _Reader(nn.Module):
     """Sums one side's features into a vector and an effect on the appeal.
 
@@ -75,18 +108,22 @@ class _Reader(nn.Module):
     vector_of: Tensor
     unknown: Tensor
     share: Tensor
+    tilt: Tensor
 
     def __init__(self, features: Features, width: int, rate: float) -> None:
         super().__init__()
         columns, inputs = features.categories, features.inputs
         unit = 1 / math.sqrt(max(inputs, 1))
         self.numbers = Shrunk([1] * inputs, width, [0.3 * unit] * inputs, pace=min(_PACE * unit, 1))
+        self.curves = _Curves(features.numbers) if any(n.ramps for n in features.numbers) else None
         sizes = [1 + len(column.values) for column in columns]
         self.effects = Shrunk([1, *sizes], 1, [0.0] * (1 + len(sizes)), pace=_PACE, spread=_DOUBT)
         scales = [0.3 if size <= _FEW else 0.03 for size in sizes]
         self.vectors = Shrunk([1, *(column.common for column in columns)], width, [0.1, *scales], pace=1)
         # To first order, E σ(z + s·ε) = σ(z + (1 − 2p)·s²/2): doubt raises a small chance.
-        self.tilt = (1 - 2 * rate) / 2
+        self.first_order = (1 - 2 * rate) / 2
+        self.register_buffer("tilt", torch.tensor(self.first_order))
+        self.register_load_state_dict_pre_hook(_first_order_tilt)  # type: ignore[no-untyped-call]
 
         has_vector = torch.zeros(1 + sum(sizes), dtype=torch.int64)
         unknown, shares = [], []
@@ -101,9 +138,11 @@ class _Reader(nn.Module):
 
     def forward(self, side: Side, rows: Tensor) -> tuple[Tensor, Tensor]:
         entries, place = lookup(side.entry, rows).unique(return_inverse=True)
-        vector = lookup(side.numbers, entries).float() @ self.numbers()
+        numbers = lookup(side.numbers, entries).float()
+        vector = numbers @ self.numbers()
+        effect = numbers.new_zeros(len(numbers)) if self.curves is None else self.curves(numbers)
         if not len(self.share):
-            return lookup(vector, place), vector.new_zeros(())
+            return lookup(vector, place), lookup(effect, place)
         values = lookup(side.categories, entries).long()
         values = values.where(values >= 0, self.unknown)
         common, share = lookup(self.vector_of, values), self.share * (values > 0)
@@ -111,7 +150,12 @@ class _Reader(nn.Module):
         effects = self.effects(values)[..., 0] * share
         if not self.training:
             effects = effects + self.tilt * (self.effects.spread(values)[..., 0] * share).square()
-        return lookup(vector, place), lookup(effects.sum(1), place)
+        return lookup(vector, place), lookup(effect + effects.sum(1), place)
+
+
+def _first_order_tilt(reader: _Reader, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Weights that were stored without a tilt were used with this one."""
+    weights.setdefault(f"{prefix}tilt", torch.tensor(reader.first_order))
 
 
 class Encoder(nn.Module):
@@ -123,6 +167,11 @@ class Encoder(nn.Module):
         self.items, self.users = _Reader(schema.items, width, rate), _Reader(schema.users, width, rate)
         self.bias = nn.Parameter(torch.zeros(width))
         self.item_code, self.user_code = nn.Linear(3 * width, ITEM), nn.Linear(width, USER)
+
+    def lean(self, share: float) -> None:
+        """Outside training, let doubt raise the appeal by this share of its first-order effect."""
+        for reader in (self.items, self.users):
+            reader.tilt.fill_(share * reader.first_order)
 
     def forward(self, pool: Pool, rows: Tensor) -> Tensor:
         (item, item_effect), (user, user_effect) = self.items(pool.items, rows), self.users(pool.users, rows)
