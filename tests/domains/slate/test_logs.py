@@ -139,6 +139,43 @@ def test_a_category_has_one_spelling():
     ]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("spell", ["long", "padded"])
+def test_ids_keep_their_leading_zeros_and_all_of_19_digits(name, spell, shop, read):
+    def spelled(number):
+        if spell == "long":
+            return number.cast(pl.Int64) + 9_000_000_000_000_000_000
+        return (
+            pl.when(number % 2 == 0)
+            .then(pl.format("0{}", number // 2))
+            .otherwise(pl.format("{}", number // 2))
+        )
+
+    ids = {"list_id": pl.col("list_id"), "item_id": pl.col("item_id"), "seller": pl.col("item_id") % 100}
+    log = shop.with_columns(**{column: spelled(number) for column, number in ids.items()})
+    write_table(Path(name), log)
+    data = read(name=name)
+    assert sorted(data.requests.pool.names.rows()) == sorted(log["list_id", "item_id"].cast(pl.String).rows())
+    [seller] = (column for column in data.schema.items.categories if column.name == "seller")
+    assert len(seller.values) > 80
+    assert set(seller.values) <= set(log["seller"].cast(pl.String))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_clicks_may_be_flags_words_or_floats(name, shop, dataset, read):
+    for spelling in ([False, True], ["FALSE", "TRUE"], ["no", "Yes"], [0.0, 1.0], ["0.0", "1.0"]):
+        write_table(Path(name), shop.with_columns(pl.col("click").replace_strict([0, 1], spelling)))
+        assert content(read(name=name)) == content(dataset)
+
+
+def test_a_list_that_is_too_long_is_refused_unless_fewer_are_picked(shop, read):
+    long = shop[[0] * 400].with_columns(list_id=-1, position=pl.int_range(400), item_id=pl.int_range(400))
+    log = pl.concat([shop, long], how="vertical_relaxed")
+    with pytest.raises(InputError, match=r"list '-1', with 400 picks \(see -k\) from 400 .* over 100,000"):
+        read(log)
+    assert read(log, k=20).requests.count.max() == 400
+
+
 def test_no_split_cuts_a_list_or_a_session(shop, read):
     dataset = read(shop.with_columns(session_id=pl.col("list_id") // 4))
     sessions = [{int(name) // 4 for name in lists_in(dataset, split)} for split in ("train", "dev", "test")]
@@ -175,6 +212,8 @@ def test_a_second_log_is_held_out_whole_and_teaches_the_schema_nothing(shop, rea
         (f"{HEADER}\nA,1.5,x,1", {}, "position in list 'A' should be a whole number"),
         (f"{HEADER}\nA,1,,1", {}, "line 2: item_id is missing"),
         (f"{HEADER}\nA,1, ,1", {}, "line 2: item_id in list 'A' should be a name or a number"),
+        (f"{HEADER}\nA,1,7,1\nA,2,1.23457E+18,0", {}, "line 3: item_id should be an id with all its digits"),
+        (f"{HEADER}\n9.1e+18,1,x,1", {}, "line 2: list_id should be an id with all its digits"),
         (f"{HEADER}\nA,,x,\nB,,x,", {}, "no row has a position"),
         (f"{HEADER}\nA,1,x,0\nB,1,x,0", {}, "click is 0 throughout the log"),
         (f"{HEADER}\nA,1,x,1\nB,1,x,0", {}, "too few lists"),

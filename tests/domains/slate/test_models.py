@@ -1,3 +1,5 @@
+import numpy as np
+import polars as pl
 import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
@@ -6,7 +8,8 @@ from playout import Forced, Greedy, check_policy, check_task, rollout
 from playout.core.batch import fingerprint, take
 from playout.core.context import seeded_globals
 from playout.domains.slate.models.clicks import ClickModel, Frozen
-from playout.domains.slate.models.encoder import Shrunk, repeats
+from playout.domains.slate.models.encoder import Shrunk, _Curves, repeats
+from playout.domains.slate.models.generator import _gru_cell
 from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.responses import future_advantages, taken
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, logged_episodes
@@ -74,6 +77,45 @@ def test_a_generator_steps_as_it_scores(learner, kind, dataset):
     task = SlateTask(4, as_recorded)
     check_task(task, dataset.requests)
     check_policy(policy_for(dataset, learner, kind), task, dataset.requests)
+
+
+def test_the_broadcasting_gru_cell_is_torchs():
+    cell, inputs, state = torch.nn.GRUCell(8, 8), torch.randn(5, 8), torch.randn(1, 8)
+    found = _gru_cell(inputs, state, [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh])
+    assert torch.allclose(found, cell(inputs, state.expand(5, 8)), atol=1e-6)
+
+
+def test_a_curve_joins_the_quantiles_by_straight_lines_and_averages_zero(read, shop, monkeypatch):
+    monkeypatch.setattr("playout.domains.slate.models.encoder._CACHED", 100)
+    data = read(shop.with_columns(rating=pl.col("rating").clip(lower_bound=2.5)))
+    numbers, train = data.schema.items.numbers, data.part("train").candidates()
+    assert [len(number.ramps) for number in numbers] == [4, 3]
+    curves, items = _Curves(numbers).eval(), train.pool.items
+    torch.nn.init.normal_(curves.rises.mean)
+    values, expected = items.numbers[items.entry[train.rows[train.valid]]].float(), 0
+    for number, column, rises in zip(numbers, values.T, curves.rises().detach().view(4, 2).T, strict=True):
+        knots = [number.ramps[0][0], *(high for _, high, _ in number.ramps)]
+        expected += np.interp(column.numpy(), knots, [0, *rises.cumsum(0).tolist()][: len(knots)])
+    assert curves(values).tolist() == pytest.approx(expected - expected.mean(), abs=2e-3)
+
+
+def test_calibration_meets_a_total_between_no_doubt_and_all_of_it(dataset):
+    model, lists = ClickModel(dataset.schema, "gru", 8).eval(), dataset.requests.logged()
+
+    def after(total):
+        model.calibrate(lists, total)
+        return Frozen(model).expected(lists).sum().item()
+
+    low, high = after(1e-9), after(1e9)
+    assert high > 1.1 * low
+    assert after(0.3 * low + 0.7 * high) == pytest.approx(0.3 * low + 0.7 * high, rel=0.01)
+
+
+def test_early_in_training_the_networks_learn_nothing_from_the_appeals(dataset):
+    model, lists = ClickModel(dataset.schema, "bigru", 8).eval(), dataset.requests.logged()
+    for progress, learns in ((0.0, False), (0.5, True)):
+        model.surprise(lists, progress).sum().backward()
+        assert model.networks[0].token.weight.grad[:, 0].any() == learns
 
 
 def test_logged_episodes_are_what_a_forced_rollout_records(dataset, rng):

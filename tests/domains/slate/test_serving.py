@@ -4,12 +4,17 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples.slate import click_log
 from playout import InputError
+from playout.core.context import seeded_globals
 from playout.domains import slate
+from playout.domains.slate.models.networks import Shape, make_networks
+from playout.domains.slate.models.single import Single
+from playout.domains.slate.serving import Reranker, _modules
 
 CANDIDATES = click_log(12, seed=1).drop("position", "click", "propensity")
 STORED = Path(__file__).parents[2] / "stored"
@@ -46,6 +51,52 @@ def test_rows_come_back_in_order_with_each_rank_once_and_as_if_each_list_came_al
     assert alone["rank"].equals(request["rank"])
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape("rloo", "pointer", 8, "bigru", 2),
+        Shape("q", "gru", 8, "gru", 3),
+        Shape("ppo", "mlp", 8, "bigru", 1),
+        Shape("supervised", "pointer", 8, "pointwise", 2),
+        Shape("supervised", "mlp", 8, "pointwise", 1),
+    ],
+    ids=lambda shape: f"{shape.learner}-{shape.generator}-{shape.evaluator}",
+)
+@pytest.mark.parametrize("columns", ["all", "none"])
+def test_the_path_for_one_request_equals_the_rollout(shape, columns, shop, read):
+    def described(rows):
+        row = pl.int_range(pl.len())
+        more = {"tags": pl.format('["a", "{}"]', row % 7), "age": pl.col("list_id") * 0.5, "shelf": row % 3}
+        rows = rows.with_columns(**more, price=pl.when(row % 5 > 0).then("price"))
+        return rows if columns == "all" else rows.select(pl.col("^(list_id|item_id|position|click)$"))
+
+    schema = read(described(shop.with_columns(pl.col("click") * 3))).schema
+    with seeded_globals(0):
+        networks = make_networks(schema, shape)
+        modules = _modules(networks).eval()
+        for name, weights in modules.named_parameters():
+            weights.data += torch.randn_like(weights) * (0.05 if "encoders" in name else 0.3)
+    single = Single(networks.policy, networks.evaluator.model, schema.comparable)
+    fast, plain = (Reranker(schema, networks, 1, torch.device("cpu"), path) for path in (single, None))
+    known = described(shop.head(40).with_columns(list_id=0).unique("item_id", maintain_order=True))
+
+    @settings(max_examples=12)
+    @given(count=st.integers(1, 25), k=st.integers(1, 6), best_of=st.integers(1, 5))
+    def check(count, k, best_of):
+        found, expected = (r.rerank(known.head(count), k, best_of=best_of) for r in (fast, plain))
+        assert found["rank"].equals(expected["rank"])
+        assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-4)
+
+    check()
+
+
+def test_candidates_that_are_alike_keep_their_order_alone_and_in_a_batch(reranker):
+    twins = CANDIDATES[[0] * 7].with_columns(item_id=pl.format("new{}", pl.int_range(7)))
+    batch = pl.concat([twins, twins.with_columns(pl.col("list_id") + 1)])
+    for rows in (twins, batch):
+        assert reranker.rerank(rows, 4, best_of=1)["rank"][:7].to_list() == [1, 2, 3, 4, None, None, None]
+
+
 def test_a_large_batch_is_ranked_in_parts_to_the_same_result(reranker, monkeypatch):
     whole = reranker.rerank(CANDIDATES)
     monkeypatch.setattr("playout.domains.slate.serving._ROWS", 20)
@@ -76,6 +127,8 @@ def test_new_items_new_kinds_and_gaps_are_ranked_by_what_is_known(reranker):
         (CANDIDATES.drop("price"), 2, "expected a column named 'price'"),
         (CANDIDATES.with_columns(price=pl.lit("cheap")), 2, "row 1: price should be a number"),
         (CANDIDATES, 0, "k should be a whole number from 1 up"),
+        (CANDIDATES[[0] * 1001], 1000, r"list '0', with 1,000 picks \(see -k\) from 1,001 .* over 1,000,000"),
+        (CANDIDATES.with_columns(item_id=2.0**60), 2, "row 1: item_id should be an id with all its digits"),
         ("new.csv", 2, "should be a data frame"),
     ],
 )
@@ -102,6 +155,7 @@ def test_the_command_gives_back_every_cell_from_one_copied_file(out, trained, re
 @pytest.mark.parametrize("name", ["0.1-slate", "0.1-slate-online"])
 def test_a_stored_reranker_ranks_as_it_did(name):
     expected = pl.read_csv(STORED / name / "ranked.csv")
-    found = slate.load(STORED / name).rerank(expected.drop("rank", "score"))
-    assert found["rank"].equals(expected["rank"])
-    assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-4)
+    for rows in (expected, *expected.partition_by("list_id")):
+        found = slate.load(STORED / name).rerank(rows.drop("rank", "score"))
+        assert found["rank"].equals(rows["rank"])
+        assert found["score"].to_list() == pytest.approx(rows["score"].to_list(), abs=1e-4)

@@ -16,6 +16,7 @@ from playout.domains.slate import SlateConfig, SlateOnlineConfig
 from playout.engine import loop
 
 TINY = {"fit_steps": 4, "judges": 2, "width": 8, "steps": 4, "eval_every": 2, "checkpoint_every": 2}
+SMALL = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 100, "batch_size": 32, "best_of": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -80,20 +81,22 @@ def test_the_default_run_lifts_the_true_clicks_and_its_interval_holds_the_truth(
 
 
 @pytest.mark.parametrize(
-    ("settings", "bait"),
+    "settings",
     [
-        ({"learner": "rloo"}, "later"),
-        ({"learner": "ppo", "evaluator": "transformer", "evaluators": 2, "pessimism": 1.0}, "later"),
-        ({"learner": "q", "generator": "gru", "steps": 100, "best_of": 1}, "later"),
-        ({"learner": "double-q", "from_logs": True}, "later"),
-        ({"learner": "supervised"}, "first"),
+        {"learner": "rloo"},
+        {"learner": "ppo", "evaluator": "transformer", "evaluators": 2, "pessimism": 1.0},
+        {"learner": "q", "generator": "gru", "steps": 200},
+        {"learner": "double-q", "from_logs": True},
+        {"learner": "supervised"},
     ],
-    ids=lambda value: value["learner"] if isinstance(value, dict) else value,
+    ids=lambda settings: settings["learner"],
 )
-def test_a_planner_saves_the_bait_for_last_and_a_greedy_model_does_not(settings, bait):
-    small = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 40, "batch_size": 32}
-    run = playout.train(SlateConfig(log=trap_log(), **small | settings), "run")
-    assert (order_of(run)[0] == "bait") == (bait == "first")
+def test_a_planner_finds_the_best_list_and_a_greedy_model_takes_the_bait(settings):
+    run = playout.train(SlateConfig(log=trap_log(), **SMALL | settings), "run")
+    if settings["learner"] == "supervised":
+        assert order_of(run)[0] == "bait"
+    else:
+        assert order_of(run) == ["good", "bait"]
     expected = {
         "train/rl_reward",
         "train/rl_loss",
@@ -106,13 +109,29 @@ def test_a_planner_saves_the_bait_for_last_and_a_greedy_model_does_not(settings,
     assert any(tag.startswith("eps_greedy_sampling/reward-") for tag in scalars(run))
 
 
+def test_evolution_strategies_find_the_best_list():
+    settings = SMALL | {"learner": "es", "steps": 40, "batch_size": 2, "eval_every": 10}
+    assert order_of(playout.train(SlateConfig(log=trap_log(), **settings), "run")) == ["good", "bait"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.003 + 0.047 * left**2 for left in (1, 0.75, 0.5, 0.25)]),
+        ({"first_entropy": 1.6, "entropy": 0.0}, [1.6, 0.9, 0.4, 0.1]),
+        ({"entropy": 0.01}, []),
+    ],
+)
+def test_the_entropy_bonus_falls_unless_only_its_last_weight_is_given(settings, weights):
+    playout.train(SlateConfig(log=trap_log(10), **TINY | settings), "run")
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [x["train/entropy_weight"] for x in lines if "train/entropy_weight" in x] == pytest.approx(weights)
+
+
 def test_with_enough_matching_lists_the_off_policy_estimate_leads():
-    small = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 30, "batch_size": 32}
-    run = playout.train(SlateConfig(log=trap_log(500), test_share=0.5, best_of=1, **small), "run")
-    result = run.evaluate()
-    served = np.array([order_of(run)])
-    truth = trap(None, served[:, :1], None)[0] + trap(None, served, None)[0]
-    assert truth > result.metrics["logged"]
+    run = playout.train(SlateConfig(log=trap_log(500), test_share=0.5, **SMALL), "run")
+    result, truth = run.evaluate(), 0.7 + 0.8
+    assert order_of(run) == ["good", "bait"]
     assert result.metrics["off_policy"]
     assert result.metrics["effective_sample_size"] == pytest.approx(250, abs=30)
     assert result.mean_return == result.metrics["doubly_robust"] == pytest.approx(truth, abs=0.08)
@@ -132,10 +151,9 @@ def test_a_large_kl_cost_keeps_the_logging_policys_order():
     usual = log.filter(pl.col("list_id").str.starts_with("('dull', 'good'"))
     copies = (usual.with_columns(pl.col("list_id") + f"-{n}") for n in range(10))
     pl.concat([log, *copies]).drop("propensity").write_csv("log.csv")
-    small = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 40, "batch_size": 16}
-    run = playout.train(SlateConfig(log=Path("log.csv"), kl_coef=5, **small), "run")
+    run = playout.train(SlateConfig(log=Path("log.csv"), kl_coef=5, **SMALL | {"steps": 60}), "run")
     divergences = pl.read_ndjson("run/metrics.jsonl")["train/kl"].drop_nulls()
-    assert divergences[-5:].mean() < divergences[:5].mean() / 3
+    assert divergences[-5:].mean() < divergences[:5].mean() / 10
     assert order_of(run) == ["dull", "good"]
 
 
@@ -207,11 +225,12 @@ def test_an_online_policy_reacts_to_responses_of_several_levels():
 
 def test_a_fitted_simulator_teaches_the_best_order_and_has_its_own_judges():
     run = playout.train(
-        SlateOnlineConfig(log=trap_log(), learner="q", fit_steps=100, judges=2, **ONLINE), "run"
+        SlateOnlineConfig(log=trap_log(), learner="q", fit_steps=100, judges=2, **ONLINE | {"steps": 10}),
+        "run",
     )
     result = run.evaluate()
     assert order_of(run) == ["good", "bait"]
-    assert [result.mean_return, result.metrics["simulator_claim"]] == pytest.approx([1.5, 1.5], abs=0.3)
+    assert [result.mean_return, result.metrics["simulator_claim"]] == pytest.approx([1.5, 1.5], abs=0.15)
     assert result.mean_return != result.metrics["simulator_claim"]
 
 

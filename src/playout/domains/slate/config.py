@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
+from playout.engine.es_config import ESConfig
 from playout.engine.q_config import Q_LEARNERS, QConfig
 from playout.runtime.config import Count, NonNegative
 from playout.runtime.objects import names_object
@@ -71,18 +72,23 @@ class LogConfig(QConfig):
 
 
 _VALUES = {"learning_rate": 5e-3, "minibatches": 2, "gamma": 1.0, "epsilon": 0.2, "target_every": 20}
-_POLICY = {"learning_rate": 1e-2, "entropy": 0.003}
+_POLICY = {"learning_rate": 1e-2, "entropy": 0.003, "first_entropy": None}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlateConfig(LogConfig):
+class SlateConfig(ESConfig, LogConfig):
     """Fit an evaluator to a click log, train a list generator against it, and estimate the lift.
 
     The estimate comes from held-out lists, which neither of them has seen.
     """
 
-    learner: Literal["auto", "rloo", "ppo", "grpo", "q", "double-q", "sarsa", "mc", "supervised"] = "auto"
+    learner: Literal["auto", "rloo", "ppo", "grpo", "q", "double-q", "sarsa", "mc", "es", "supervised"] = (
+        "auto"
+    )
     """How the generator learns. auto is rloo; q with --from-logs; supervised for MIND and LETOR."""
+    first_entropy: NonNegative | None = None
+    """Weight of the entropy bonus at the start, from which it falls to --entropy. By default 0.05, or
+    if --entropy is given, that throughout (ppo, rloo, grpo)."""
     evaluator: EvaluatorKind | None = None
     """The model of the clicks on a list. By default bigru, or pointwise for MIND and LETOR."""
     evaluators: Count = 2
@@ -94,7 +100,7 @@ class SlateConfig(LogConfig):
     select_by: Literal["evaluator", "judge"] = "evaluator"
     """Whose opinion of the dev lists picks the weights to keep."""
     best_of: Count | None = None
-    """Serve the evaluator's pick of this many lists. By default 2, or 1 if the generator is not simply
+    """Serve the evaluator's pick of this many lists. By default 3, or 1 if the generator is not simply
     trained to please it: from logs, or with a remedy."""
     headline: Literal["auto", "judge", "off-policy"] = "auto"
     """Which estimate leads. auto is the doubly robust one if enough logged lists match, else the judge's."""
@@ -112,6 +118,7 @@ class SlateConfig(LogConfig):
             "grpo": group,
             "ppo": general["ppo"] | ppo,
             **{name: settings | values for name, settings in Q_LEARNERS.items()},
+            "es": general["es"],
             "supervised": {"learning_rate": 1e-2},
         }
 

@@ -1,6 +1,6 @@
 """What training against an evaluator and the online loop have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,6 @@ from playout.domains.slate.serving import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
 from playout.engine.job import Phase, RolloutJob
 from playout.engine.setup import Setup
-from playout.learn.base import Learner, Metrics, State
 from playout.runtime.errors import InputError
 from playout.runtime.seeds import derive_seed
 
@@ -110,31 +109,6 @@ class SlateJob(RolloutJob[C]):
 
 def _expanded(config: LogConfig, requests: Requests, split: str) -> Requests:
     return requests.expanded(config.expand or 0, derive_seed(config.seed, "expand", split))
-
-
-class Logging:
-    """A learner that also reports the figures that `more` derives from its own."""
-
-    def __init__(self, learner: Learner, more: Callable[[Metrics], Metrics]) -> None:
-        self.learner, self.more = learner, more
-
-    def update(self, rng: torch.Generator) -> Metrics:
-        metrics = self.learner.update(rng)
-        return metrics | self.more(metrics)
-
-    def state_dict(self) -> State:
-        return self.learner.state_dict()
-
-    def load_state_dict(self, state: State) -> None:
-        self.learner.load_state_dict(state)
-
-
-def rl_scalars(metrics: Metrics) -> Metrics:
-    """The learner's figures under the names that Baidu's code gives them."""
-    losses = [value for name, value in metrics.items() if name.partition("/")[0] == "loss"]
-    theirs = {"first_q": "rl_1st_Q", "loss/response": "env_loss", "loss/credit": "credit_loss"}
-    renamed = {name: metrics[ours] for ours, name in theirs.items() if ours in metrics}
-    return {"rl_reward": metrics["return"] / metrics["length"], "rl_loss": sum(losses), **renamed}
 
 
 def _names(episodes: Episodes) -> dict[str, list[Any]]:

@@ -19,7 +19,8 @@ from playout.domains.slate.config import SlateOnlineConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.fitting import fit_clicks, fit_judge
-from playout.domains.slate.job import Logging, SlateJob, rl_scalars, store_log
+from playout.domains.slate.job import SlateJob, store_log
+from playout.domains.slate.learning import Logging, episodes_at_once, rl_scalars
 from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
 from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.responses import ResponseLearner
@@ -101,10 +102,8 @@ class OnlineJob(SlateJob[SlateOnlineConfig]):
 
     def learner(self) -> Learner:
         config, batches = self.config, self.config.round_batches
-        practice, adam = (
-            practice_of(config, self.practised()),
-            replace(adam_of(config), decay_over=config.steps),
-        )
+        practice = practice_of(config, self.practised())
+        adam = replace(adam_of(config), decay_over=config.steps, micro_batch=episodes_at_once(practice))
         logged = partial(logged_episodes, feedback=True) if config.from_logs else None
         one_pass = {"collect": batches, "memory": batches, "minibatches": batches}
         learner: Learner

@@ -1,7 +1,7 @@
 """The re-ranker that a service loads: one file, one object, one method."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from playout.core.types import Episodes
 from playout.domains.slate.data.cells import read_cells
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.log import names_in, require_columns, with_zeros
-from playout.domains.slate.data.requests import Pool, Requests
+from playout.domains.slate.data.requests import SERVED, Pool, Requests, check_size
 from playout.domains.slate.data.schema import Schema
+from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.models.networks import Networks, Shape, make_networks
+from playout.domains.slate.models.single import Single
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
 from playout.engine.storage import load_state, load_weights, save_state
 from playout.learn.q import at, q_values
@@ -40,8 +42,11 @@ _ROWS = 10_000  # candidates ranked at once
 class Reranker:
     """Get one from `playout.domains.slate.load`."""
 
-    def __init__(self, schema: Schema, networks: Networks, best_of: int, device: torch.device) -> None:
+    def __init__(
+        self, schema: Schema, networks: Networks, best_of: int, device: torch.device, single: Single | None
+    ) -> None:
         self._schema, self._networks, self._best_of, self._device = schema, networks, best_of, device
+        self._single = single
 
     def rerank(
         self, candidates: Candidates, k: int | None = None, *, best_of: int | None = None
@@ -66,15 +71,23 @@ class Reranker:
         if len(table):
             with limited_threads(1), torch.inference_mode():
                 requests, source = self._requests(table, k)
-                for part in _parts(requests, _ROWS // best_of):
-                    episodes = self._play(part, k, best_of)
-                    rows, valid = lists_of(episodes).rows.cpu().numpy(), episodes.valid.cpu().numpy()
-                    rank[source[rows[valid]]] = valid.nonzero()[1] + 1
-                    score[source[rows[valid]]] = self._scores(episodes).cpu().numpy()[valid]
+                for rows, places, scores in self._picks(requests, k, best_of):
+                    rank[source[rows]], score[source[rows]] = places + 1, scores
         return [
             pl.Series("rank", [r or None for r in rank.tolist()], dtype=pl.Int64),
             pl.Series("score", score),
         ]
+
+    def _picks(self, requests: Requests, k: int, best_of: int) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Chosen rows of the pool, their places in their lists, and their scores."""
+        if self._single is not None and len(requests) == 1:
+            picks, scores = self._single(requests.pool, int(requests.length), best_of)
+            yield picks, np.arange(len(picks)), scores
+            return
+        for part in _parts(requests, _ROWS // best_of):
+            episodes = self._play(part, k, best_of)
+            rows, valid = lists_of(episodes).rows.cpu().numpy(), episodes.valid.cpu().numpy()
+            yield rows[valid], valid.nonzero()[1], self._scores(episodes).cpu().numpy()[valid]
 
     def _requests(self, table: Table, k: int) -> tuple[Requests, NDArray[np.int64]]:
         """The requests, and for each row of their pool its row in the table."""
@@ -92,7 +105,9 @@ class Reranker:
             clicks = torch.from_numpy(responses.to_numpy()[source]).float()
         items, users = (side.encode(cells, entry) for side in (schema.items, schema.users))
         pool, start, none = Pool(items, users, clicks, entry), count.cumsum(0) - count, count * 0
-        return Requests(pool, start, count, count.clamp(max=k), shown=none, query=none), source
+        requests = Requests(pool, start, count, count.clamp(max=k), shown=none, query=none)
+        check_size(SERVED, requests, table.path, lambda number: list(numbers)[number])
+        return requests, source
 
     def _play(self, requests: Requests, k: int, best_of: int) -> Episodes:
         policy, evaluator = self._networks
@@ -190,8 +205,12 @@ def open_reranker(location: str | os.PathLike[str], device: str) -> Reranker:
     state = load_state(path, "reranker")
     if "schema" not in state or "shape" not in state:
         raise InputError(f"{path} holds no re-ranker; expected a run's policy/{_FILE}")
-    schema, place = Schema.from_json(state["schema"]), pick_device(device)
+    schema, shape, place = Schema.from_json(state["schema"]), Shape(**state["shape"]), pick_device(device)
     with seeded_globals(0):  # so that the caller's own random numbers are not disturbed
-        networks = make_networks(schema, Shape(**state["shape"]))
-    load_weights(_modules(networks).to(place).eval(), state["weights"], path)
-    return Reranker(schema, networks, state["best_of"], place)
+        networks = make_networks(schema, shape)
+    load_weights(_modules(networks).eval(), state["weights"], path)
+    (policy, evaluator), single = networks, None
+    if isinstance(policy, Generator) and evaluator is not None and shape.evaluator != "transformer":
+        single = Single(policy, evaluator.model, schema.comparable)
+    _modules(networks).to(place)
+    return Reranker(schema, networks, state["best_of"], place, single)

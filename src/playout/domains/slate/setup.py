@@ -16,7 +16,8 @@ from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests, lookup
 from playout.domains.slate.fitting import fit_clicks, fit_judge, fit_logger, prediction_metrics
-from playout.domains.slate.job import Logging, SlateJob, rl_scalars, store_log
+from playout.domains.slate.job import SlateJob, store_log
+from playout.domains.slate.learning import Cooling, Logging, episodes_at_once, rl_scalars
 from playout.domains.slate.metrics import ndcg
 from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
 from playout.domains.slate.models.networks import Shape, make_networks, self_taught
@@ -30,19 +31,22 @@ from playout.engine.play import Player, Stage
 from playout.engine.q_config import Q_LEARNERS
 from playout.engine.setup import Setup
 from playout.learn.base import Learner
+from playout.learn.group import GroupReinforce
 from playout.learn.on_policy import KLPenalty
+from playout.learn.ppo import PPO
 from playout.learn.q import QLearning, QSettings
 from playout.learn.replay import ReplaySettings
 from playout.runtime.errors import InputError
 
-_STEPS = 700
-_ATTEMPTS = 2
+_STEPS, _OTHER_STEPS = {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}, 700
+_ATTEMPTS = 3
+_ON_POLICY, _FIRST_ENTROPY = ("rloo", "ppo", "grpo"), 0.05
 _ENOUGH_MATCHES = 200  # the effective sample size from which an off-policy estimate leads
 _MEAN_WEIGHT = (0.8, 1.25)  # it is 1 if the logging policy could have shown every new list
 
 
 def prepare(config: SlateConfig, data: Path) -> SlateConfig:
-    if config.from_logs and config.learner in ("rloo", "ppo", "grpo"):
+    if config.from_logs and config.learner in (*_ON_POLICY, "es"):
         raise InputError(f"{config.learner} learns from its own lists; with from_logs, use q or supervised")
     if config.pessimism and config.evaluators < 2:
         raise InputError("pessimism needs evaluators to be 2 or more, so that they can disagree")
@@ -54,7 +58,10 @@ def prepare(config: SlateConfig, data: Path) -> SlateConfig:
         config = replace(config, learner=learner, from_logs=learner != "rloo")  # type: ignore[arg-type]
     trusted = schema.ordered and not (config.from_logs or config.kl_coef or config.pessimism)
     config = config._with_defaults(best_of=_ATTEMPTS if trusted else 1)
-    return config._resolved(steps=_STEPS, evaluator="bigru" if schema.ordered else "pointwise")
+    if config.learner in _ON_POLICY and config.entropy is None:  # a stored config always has one
+        config = config._with_defaults(first_entropy=_FIRST_ENTROPY)
+    steps = _STEPS.get(config.learner, _OTHER_STEPS)
+    return config._resolved(steps=steps, evaluator="bigru" if schema.ordered else "pointwise")
 
 
 def build(config: SlateConfig, data: Path) -> "RerankJob":
@@ -94,10 +101,15 @@ class RerankJob(SlateJob[SlateConfig]):
     def learner(self) -> Learner:
         return Logging(self._learner(), rl_scalars)
 
+    def practised(self) -> Setup:
+        return replace(super().practised(), reward=self._reward)
+
     def _learner(self) -> Learner:
         config = self.config
-        practice = practice_of(config, replace(self.practised(), reward=self._reward))
-        adam = replace(adam_of(config), decay_over=config.steps)
+        if config.learner == "es":
+            return super().learner()
+        practice = practice_of(config, self.practised())
+        adam = replace(adam_of(config), decay_over=config.steps, micro_batch=episodes_at_once(practice))
         logged = partial(logged_episodes, feedback=False) if config.from_logs else None
         if config.learner == "supervised":
             return ResponseLearner(practice, adam, ReplaySettings(memory=1), logged)
@@ -106,7 +118,12 @@ class RerankJob(SlateJob[SlateConfig]):
         kl = None
         if self.logger is not None and config.kl_coef:
             kl = KLPenalty(reference=self.logger.score, coefficient=config.kl_coef, target=config.kl_target)
-        return on_policy_learner(config, practice, adam, kl, scale_rewards=True)
+        learner = on_policy_learner(config, practice, adam, kl, scale_rewards=True)
+        if config.first_entropy is None:
+            return learner
+        assert isinstance(learner, PPO | GroupReinforce)
+        assert config.steps is not None, "the config is resolved"
+        return Cooling(learner, config.first_entropy, config.steps)
 
     def _claim(self, episodes: Episodes) -> Tensor:
         """What the evaluators expect of each item of the finished lists."""
@@ -123,12 +140,18 @@ class RerankJob(SlateJob[SlateConfig]):
         doubt = self.config.pessimism * opinions.std(0) if self.config.pessimism else 0
         return opinions.mean(0) - doubt
 
+    def _objective(self, episodes: Episodes) -> Tensor:
+        """`_reward` less the KL cost of always serving these lists, so that selection heeds that cost too."""
+        if self.logger is None or not self.config.kl_coef:
+            return self._reward(episodes)
+        return self._reward(episodes) + self.config.kl_coef * self.logger.score(episodes).logprobs
+
     def dev(self) -> Evaluation:
         def opinions(episodes: Episodes) -> dict[str, Tensor]:
             judged = self.judge.expected(lists_of(episodes)).mean(0).sum(1)
             return {"judge": judged, "evaluator": self._claim(episodes).sum(1)}
 
-        setup = replace(self.setup, test=self.setup.dev, reward=self._reward, metrics=opinions)
+        setup = replace(self.setup, test=self.setup.dev, reward=self._objective, metrics=opinions)
         stage, play = Stage(setup, self.device, self.config.threads), PlayConfig(batch_size=1000)
         result = Player(stage, play, Greedy()).evaluate()
         per_item = result.metrics["evaluator"] / result.mean_length

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
@@ -19,7 +20,7 @@ from playout.domains.slate.data.requests import Lists, Requests
 Respond = Callable[[Lists, Tensor, torch.Generator], tuple[Tensor, Tensor]]
 """Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the next response, and its reward."""
 
-_SPREAD_TEMPERATURE = 0.1
+SPREAD_TEMPERATURE = 0.1
 
 
 class Seen(NamedTuple):
@@ -123,16 +124,17 @@ class Attempts:
         assert turn.legal is not None
         scores = turn.logits * turn.legal
         centred = (scores - scores.sum(1, keepdim=True) / turn.legal.sum(1, keepdim=True)) * turn.legal
-        spread = torch.nn.functional.normalize(centred) / _SPREAD_TEMPERATURE
+        spread = torch.nn.functional.normalize(centred) / SPREAD_TEMPERATURE
         attempt = turn.rows % self.count
-        noise = _gumbel(turn.t, scores.shape[1], self.count).to(scores)[attempt]
+        noise = torch.from_numpy(gumbel(turn.t, scores.shape[1], self.count)).to(scores)[attempt]
         action = legal_logits(spread + noise, turn.legal).argmax(1)
         logprob = log_probabilities(spread, turn.legal, 1).gather(1, action[:, None])[:, 0]
         return action, logprob * (attempt > 0)
 
 
 @lru_cache(maxsize=256)
-def _gumbel(step: int, candidates: int, attempts: int) -> Tensor:
+def gumbel(step: int, candidates: int, attempts: int) -> NDArray[np.float64]:
+    """The noise of each attempt at each candidate, [attempts, candidates]."""
     noise = np.random.default_rng(step).gumbel(size=(candidates, attempts))
     noise[:, 0] = 0
-    return torch.from_numpy(noise.T)
+    return noise.T

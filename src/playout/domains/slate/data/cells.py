@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 
 from playout.runtime.errors import brief
@@ -16,6 +17,8 @@ Kind = Literal["number", "category", "vector", "bag"]
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
 _ID = re.compile(r"(.*_)?(id|ids|uuid)")
+_ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))\s*")
+_FEW = 100
 
 
 @lru_cache(maxsize=2**16, typed=True)
@@ -41,13 +44,45 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
         lists = [cell for cell in _lists(table, name)[:1000] if cell]
         fractions = any(isinstance(value, float) and value % 1 for cell in lists for value in cell)
         return "vector" if fractions and not categorical and len(set(map(len, lists))) == 1 else "bag"
-    if categorical or cells.dtype in (pl.Categorical, pl.Enum):
+    if categorical or cells.dtype in (pl.Categorical, pl.Enum) or _are_codes(cells):
         return "category"
     if text is None or table.floats(name, optional=True).null_count() == cells.null_count():
         return "number"
     # Where most cells are numbers, the others are more likely slips than categories.
     values, words = table.floats(name, optional=True), _words(table, name)
     return "number" if words.sum() <= (values.is_finite() & cells.str.contains(r"\d")).sum() else "category"
+
+
+def _are_codes(cells: pl.Series) -> bool:
+    """Whether these are whole numbers, some with leading zeros or more digits than a measurement has."""
+    if not (cells.dtype == pl.String or cells.dtype.is_integer()):
+        return False
+    text = cells.drop_nulls().head(1000).cast(pl.String).str.strip_chars()
+    return text.str.contains(r"^(0\d+|-?\d{17,})$").any() and text.str.contains(r"^(-?\d+|\D*)$").all()
+
+
+def exact_texts(table: Table, name: str, optional: bool) -> pl.Series:
+    """The cells as text. An id that has been rounded would pass for other ids, so it is refused."""
+    texts = table.texts(name, optional=optional)
+    if name not in table:
+        return texts
+    cells = table.frame.get_column(name)
+    if cells.dtype.is_float():
+        rounded = np.abs(cells.to_numpy()) >= 2 ** (24 if cells.dtype == pl.Float32 else 53)
+        first = int(rounded.argmax()) if rounded.any() else None
+    elif cells.dtype == pl.String:
+        distinct = cells.unique(maintain_order=True) if len(cells) > _FEW else cells
+        found = next((cell for cell in distinct.to_list() if cell and _ROUNDED.fullmatch(cell)), None)
+        first = None if found is None else cells.index_of(found)
+    else:
+        return texts
+    if first is not None:
+        raise table.error(
+            first,
+            f"{name} should be an id with all its digits, found {brief(cells[first])}, which a spreadsheet "
+            "or a column of floats has rounded. Keep the column as text.",
+        )
+    return texts
 
 
 def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
@@ -60,7 +95,7 @@ def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
             case "number":
                 converted.append(_numbers(table, table.frame[name]))
             case "category":
-                converted.append(table.texts(name, optional=True))
+                converted.append(exact_texts(table, name, optional=True))
             case "bag":
                 bags = [[category(value) for value in cell or ()] for cell in _lists(table, name)]
                 converted.append(pl.Series(name, bags, dtype=pl.List(pl.String)))

@@ -16,7 +16,7 @@ from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.inference import explain, infer_schema
 from playout.domains.slate.data.log import Log, read_log, read_training_log
-from playout.domains.slate.data.requests import Pool, Requests, Side, places_within
+from playout.domains.slate.data.requests import TRAINED, Pool, Requests, Side, check_size, places_within
 from playout.domains.slate.data.schema import Features, Schema
 from playout.domains.slate.data.shards import TEST_LIST
 from playout.engine.storage import load_state, save_state
@@ -202,7 +202,9 @@ def _requests(log: Log, events: pl.DataFrame, schema: Schema) -> Requests:
     query = lists.select(
         pl.coalesce("q" + pl.col("query"), "l" + pl.col("list")).rank("dense").cast(pl.Int64)
     )
-    return Requests(pool, *map(_tensor, (start, count, length, shown, query.to_series())))
+    requests = Requests(pool, *map(_tensor, (start, count, length, shown, query.to_series())))
+    check_size(TRAINED, requests, log.path, lambda number: lists["list"][number])
+    return requests
 
 
 def _tensor(values: Any) -> torch.Tensor:

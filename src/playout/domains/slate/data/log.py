@@ -11,7 +11,7 @@ import polars as pl
 from polars.selectors import numeric
 
 from playout.domains.slate.config import LogConfig
-from playout.domains.slate.data.cells import Kind, category, guess_kind, read_cells
+from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, read_cells
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.source import Roles, Source
 from playout.runtime.errors import InputError, brief
@@ -122,7 +122,7 @@ def require_columns(source: Path, wanted: Collection[str], found: Container[str]
 
 
 def names_in(table: Table, column: str, optional: bool = False) -> pl.Series:
-    cells = table.texts(column, optional=optional)
+    cells = exact_texts(table, column, optional)
     return pl.Series([category(cell) or None for cell in cells.to_list()], dtype=pl.String)
 
 

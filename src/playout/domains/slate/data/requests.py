@@ -4,7 +4,9 @@ All candidates lie end to end in one `Pool` of R rows, and a request is a stretc
 A batch is therefore padded only to its own widest request, and features are never copied.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +14,12 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from playout.runtime.errors import brief
+from playout.runtime.limits import Size
+
+TRAINED, SERVED = (Size(most, "candidates times picks") for most in (100_000, 1_000_000))
+"""How large one request may be, since every pick scores every candidate."""
 
 
 def lookup(table: Tensor, rows: Tensor) -> Tensor:
@@ -131,6 +139,16 @@ class Requests:
         )
         sizes = torch.from_numpy(count)
         return replace(self, pool=grown, start=sizes.cumsum(0) - sizes, count=sizes)
+
+
+def check_size(limit: Size, requests: Requests, source: Path, name_of: Callable[[int], str]) -> None:
+    """`name_of` gives the name of a request's list from its number."""
+    counts, lengths = requests.count.numpy(), requests.length.numpy()
+    worst = int((counts * lengths).argmax())
+    if (size := int(counts[worst] * lengths[worst])) > limit.usual:
+        which = f"list {brief(name)}" if (name := name_of(worst)) else "the request"
+        asked = f"{lengths[worst]:,} picks (see -k) from {counts[worst]:,} candidates"
+        limit.check(size, f"{source}: {which}, with {asked},")
 
 
 def places_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -19,6 +19,7 @@ from playout.runtime.errors import InputError
 
 LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once
+_FEW = 20  # rows that are quicker to copy one by one than to hand to the threads of polars
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Features:
             columns = cells[self.names[: len(self.numbers)]]
             blocks = columns.iter_slices(_BLOCK) if len(cells) > _BLOCK else [columns]
             for block, target in zip(blocks, numbers.split(_BLOCK), strict=True):
-                target.copy_(torch.from_numpy(self._standardized(block.to_numpy())))
+                raw = block.to_numpy() if len(block) > _FEW else np.array(block.rows(), np.float64)
+                target.copy_(torch.from_numpy(self._standardized(raw)))
         codes = [self._codes(cells.get_column(c.name), c, known) for c, known in self._known]
         categories = np.concatenate([np.empty((len(cells), 0), np.int32), *codes], axis=1)
         return Side(entry, numbers, torch.from_numpy(categories))

@@ -1,5 +1,6 @@
 """Models of the response to each item of a list: the evaluator, the judge and the simulator."""
 
+import math
 from typing import Literal, Self
 from weakref import WeakKeyDictionary
 
@@ -172,8 +173,8 @@ class ClickModel(nn.Module):
                 encoder.lean(share)
             return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
 
-        none, full = expected(0), expected(1)
-        shares = ((total - none) / (full - none)).nan_to_num(1).clamp(0, 1)
+        none, full = expected(0).log(), expected(1).log()
+        shares = ((math.log(total) - none) / (full - none)).nan_to_num(1).clamp(0, 1)
         for encoder, share in zip(self.encoders, shares.tolist(), strict=True):
             encoder.lean(share)
 

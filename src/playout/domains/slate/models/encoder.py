@@ -87,7 +87,9 @@ class _Curves(nn.Module):
         for name, table in zip(("slope", "offset", "average"), ramps, strict=True):
             self.register_buffer(name, table, persistent=False)
         unit = 1 / math.sqrt(self.slope.numel())
-        self.rises = Shrunk([self.slope.numel()], 1, [0.0], pace=min(2 * _PACE * unit, 1), spread=_DOUBT * unit)
+        self.rises = Shrunk(
+            [self.slope.numel()], 1, [0.0], pace=min(2 * _PACE * unit, 1), spread=_DOUBT * unit
+        )
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[U], from standardised `numbers` [U, F]."""

@@ -1,5 +1,6 @@
 """The policies that build a list. Their scores serve as logits, Q values or predicted responses."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -108,9 +109,8 @@ class Generator(nn.Module):
         """`_read` for one step."""
         if self.kind == "mlp":
             return state
-        return torch.gru_cell(
-            chosen.addcmul(response, self.response, value=1 / self.top), state, *self.reader.all_weights[0]
-        )
+        inputs = chosen + response / self.top * self.response
+        return _gru_cell(inputs, state, self.reader.all_weights[0])
 
     def _read(self, state: Tensor, chosen: Tensor, responses: Tensor) -> Tensor:
         if self.kind == "mlp":
@@ -128,15 +128,24 @@ class Generator(nn.Module):
             context = context if self.kind == "mlp" else context + self.rest(_mean(keys, free))
         added, query = self.query(states).chunk(2, -1)
         tokens = (repeated @ self.repeated).add_(keys[:, None])
-        if self.trial is not None:
-            each = states[:, :, None].expand_as(tokens).flatten(0, 2)
-            tokens = self.trial((tokens + context[:, :, None]).flatten(0, 2), each).view_as(tokens)
+        if (trial := self.trial) is not None:
+            weights = trial.weight_ih, trial.weight_hh, trial.bias_ih, trial.bias_hh
+            tokens = _gru_cell(tokens + context[:, :, None], states[:, :, None], weights)
         else:
             tokens = tokens.add_((context + added)[:, :, None]).relu_()
         scores = self.head(tokens)[..., 0]
         if self.kind == "pointer":
             scores = scores + query @ keys.mT / keys.shape[-1]
         return scores, None if self.critic is None else self.critic(torch.cat([states, context], -1))[..., 0]
+
+
+def _gru_cell(inputs: Tensor, state: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`torch.gru_cell`, but `state` may be broadcast, and a population of policies can share the call."""
+    new, old = nn.functional.linear(inputs, *weights[::2]), nn.functional.linear(state, *weights[1::2])
+    width = state.shape[-1]
+    reset, keep = (new[..., :-width] + old[..., :-width]).sigmoid().chunk(2, -1)
+    proposed = (new[..., -width:] + reset * old[..., -width:]).tanh()
+    return proposed + keep * (state - proposed)
 
 
 def _at(table: Tensor, picks: Tensor) -> Tensor:
@@ -146,7 +155,8 @@ def _at(table: Tensor, picks: Tensor) -> Tensor:
 
 def _mean(keys: Tensor, among: Tensor) -> Tensor:
     """A summary [B, T, W] of the candidates `among` [B, T, N]."""
-    return among / among.sum(-1, keepdim=True) @ keys.relu()
+    weights = among.to(keys.dtype)
+    return weights / weights.sum(-1, keepdim=True) @ keys.relu()
 
 
 class Credited(nn.Module):
