@@ -57,5 +57,5 @@ class Cooling(Logging):
 
     def update(self, rng: torch.Generator) -> Metrics:
         weight = self.last + (self.first - self.last) * (1 - self.cooled.updates / self.steps) ** 2
-        self.cooled.settings = replace(self.cooled.settings, entropy=weight)  # type: ignore[assignment]
+        self.cooled.settings = replace(self.cooled.settings, entropy=weight)
         return super().update(rng)

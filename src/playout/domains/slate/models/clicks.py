@@ -1,7 +1,7 @@
 """Models of the response to each item of a list: the evaluator, the judge and the simulator."""
 
 import math
-from typing import Literal, Self
+from typing import Literal, Self, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -167,15 +167,16 @@ class ClickModel(nn.Module):
         Training draws the uncertain weights, and prediction takes their means, which understates a
         rare click. The first-order correction overstates it, so the share to apply lies between 0 and 1.
         """
+        encoders = cast(list[Encoder], [*self.encoders])
 
         def expected(share: float) -> Tensor:
-            for encoder in self.encoders:
+            for encoder in encoders:
                 encoder.lean(share)
             return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
 
         none, full = expected(0).log(), expected(1).log()
         shares = ((math.log(total) - none) / (full - none)).nan_to_num(1).clamp(0, 1)
-        for encoder, share in zip(self.encoders, shares.tolist(), strict=True):
+        for encoder, share in zip(encoders, shares.tolist(), strict=True):
             encoder.lean(share)
 
     def complexity(self, progress: float) -> Tensor:

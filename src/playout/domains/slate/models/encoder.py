@@ -125,7 +125,7 @@ class _Reader(nn.Module):
         # To first order, E σ(z + s·ε) = σ(z + (1 − 2p)·s²/2): doubt raises a small chance.
         self.first_order = (1 - 2 * rate) / 2
         self.register_buffer("tilt", torch.tensor(self.first_order))
-        self.register_load_state_dict_pre_hook(_first_order_tilt)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_first_order_tilt)
 
         has_vector = torch.zeros(1 + sum(sizes), dtype=torch.int64)
         unknown, shares = [], []
