@@ -225,10 +225,10 @@ def test_an_online_policy_reacts_to_responses_of_several_levels():
 
 def test_a_fitted_simulator_teaches_the_best_order_and_has_its_own_judges():
     settings = ONLINE | {"steps": 10, "batch_size": 256, "epsilon": 0.5, "fit_steps": 100, "judges": 2}
-    run = playout.train(SlateOnlineConfig(log=trap_log(), learner="q", **settings), "run")
+    run = playout.train(SlateOnlineConfig(log=trap_log(500), learner="q", test_share=0.5, **settings), "run")
     result = run.evaluate()
     assert order_of(run) == ["good", "bait"]
-    assert [result.mean_return, result.metrics["simulator_claim"]] == pytest.approx([1.5, 1.5], abs=0.15)
+    assert [result.mean_return, result.metrics["simulator_claim"]] == pytest.approx([1.5, 1.5], abs=0.1)
     assert result.mean_return != result.metrics["simulator_claim"]
 
 
