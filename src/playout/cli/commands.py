@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import maze, mouselab, runs, slate, text
+from playout.cli import inline, maze, mouselab, runs, slate, text
 from playout.cli.command import training
 from playout.domains.custom import TaskConfig
 from playout.domains.gym import GymConfig
@@ -13,6 +13,7 @@ COMMANDS = {
     **maze.COMMANDS,
     **text.COMMANDS,
     **slate.COMMANDS,
+    **inline.COMMANDS,
     **mouselab.COMMANDS,
     **runs.COMMANDS,
 }

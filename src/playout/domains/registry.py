@@ -28,6 +28,7 @@ KINDS = {
     "text-reward": Kind("text", "RewardConfig", "reward_setup", needs=("transformers",)),
     "maze": Kind("maze", "MazeConfig"),
     "mouselab": Kind("mouselab", "MouselabConfig", "training.setup", needs=("numba", "optuna")),
+    "inline": Kind("inline", "InlineConfig", "training.setup"),
     "slate": Kind("slate", "SlateConfig"),
     "slate-online": Kind("slate", "SlateOnlineConfig", module="online"),
 }

@@ -22,6 +22,9 @@ FORMATS = {
     "weights": 1,
     "slate-log": 2,
     "reranker": 2,
+    "corpus": 1,
+    "inliner": 1,
+    "decisions": 1,
 }
 
 

@@ -1,0 +1,59 @@
+"""The inline commands."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from playout.cli.command import Command, training
+from playout.cli.parsing import Options
+from playout.domains.inline.config import CorpusConfig, InlineConfig, TuneConfig
+from playout.runtime.terminal import printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Corpus(Options):
+    out: Path = Path("corpus")
+    """The folder for the corpus."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tune(Options):
+    out: Path = Path("tuned")
+    """The folder for the decisions."""
+
+
+def _corpus(config: CorpusConfig, options: _Corpus) -> None:
+    from playout.domains.inline.collecting import make_corpus
+
+    corpus = make_corpus(config, options.out, show_progress=True)
+    rows = [module.row() for module in corpus.modules]
+    if options.json:
+        print(json.dumps({"out": str(options.out), "clang": corpus.version, "modules": rows}))
+        return
+    print(printable(f"Wrote {len(rows):,} modules from clang {corpus.version} to {options.out}"))
+    for split in ("train", "dev", "test"):
+        if part := [row for row in rows if row["split"] == split]:
+            decisions, text = (sum(row[key] for row in part) for key in ("decisions", "text"))
+            projects = ", ".join(dict.fromkeys(row["project"] for row in part))
+            figures = f"{len(part):,} of them, {decisions:,} decisions, {text:,} bytes of text"
+            print(printable(f"  {split:<6}{figures} ({projects})"))
+
+
+def _tune(config: TuneConfig, options: _Tune) -> None:
+    import shlex
+
+    from playout.domains.inline.tuning import tune
+
+    sizes = tune(config, options.out, show_progress=True)
+    if options.json:
+        print(json.dumps({"out": str(options.out), **vars(sizes), **sizes.totals()}))
+    else:
+        use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"
+        print(printable(f"Tuned: {sizes}\n{use}"))
+
+
+COMMANDS = {
+    "inline corpus": Command("collect a C or C++ project's bitcode", CorpusConfig, _Corpus, _corpus),
+    "inline train": training("train an inlining policy for playout-cc", InlineConfig),
+    "inline tune": Command("search one project's inlining decisions", TuneConfig, _Tune, _tune),
+}

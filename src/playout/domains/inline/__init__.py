@@ -1,0 +1,64 @@
+"""Smaller binaries from a stock clang, by learning or searching its inlining decisions.
+
+`corpus` and `tune` are the commands of those names, and take their flags as keywords.
+To train, give an `InlineConfig` to `playout.train`.
+"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from playout.domains.inline.config import InlineConfig
+
+__all__ = ["InlineConfig", "corpus", "tune"]
+
+_Path = str | os.PathLike[str]
+
+
+def corpus(*sources: _Path, out: _Path, **settings: Any) -> "pl.DataFrame":
+    """Make a corpus in the folder `out`, and return a row for each module.
+
+    The columns are `project`, `module`, `split`, and clang's own `decisions`, `text` and `code`.
+    """
+    import polars as pl
+
+    from playout.domains.inline.collecting import make_corpus
+    from playout.domains.inline.config import CorpusConfig
+    from playout.runtime.config import check_values
+
+    config = CorpusConfig(**check_values(CorpusConfig, {"sources": sources, **settings}))
+    return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
+
+
+def tune(corpus: _Path, *, out: _Path, **settings: Any) -> "pl.DataFrame":
+    """Search for decisions, store them in the folder `out`, and return a row for each project.
+
+    The columns are `project`, and in bytes `text`, `code`, `linked_text` and `linked_code`.
+    Each of those has a `default_…` beside it.
+    """
+    import polars as pl
+
+    from playout.domains.inline import tuning
+    from playout.domains.inline.config import TuneConfig
+    from playout.runtime.config import check_values
+
+    sizes = tuning.tune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
+    modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)
+    totals = modules.agg(pl.col("default_text", "text", "default_code", "code").sum())
+    return (
+        totals.join(pl.DataFrame(sizes.projects), "project", "left", maintain_order="left")
+        if sizes.projects
+        else totals
+    )
+
+
+def __getattr__(name: str) -> Any:
+    """The launcher imports this package for each file of a build, and has no use for the settings."""
+    if name != "InlineConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from playout.domains.inline.config import InlineConfig
+
+    return InlineConfig

@@ -1,0 +1,99 @@
+"""The settings of the inline commands."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from annotated_types import Interval
+from tyro.conf import Positional, arg
+
+from playout.engine.config import RunConfig, WorkersConfig
+from playout.engine.es_config import StrategyConfig
+from playout.runtime.config import Count, Natural, NonNegative, Positive
+
+Share = Annotated[float, Interval(ge=0, lt=1)]
+TIMEOUT = 300.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusConfig:
+    """Compile C and C++ as far as the inliner, and keep the bitcode for train, tune and eval.
+
+    If it is cut short, the same command goes on.
+    """
+
+    sources: Annotated[Positional[tuple[Path, ...]], arg(metavar="SOURCE")]
+    """Source files, which make one project; or a compile_commands.json, or its folder, for each project;
+    or corpora to merge."""
+    flags: str = ""
+    """Added to every compile, as in --flags="-Iinclude -std=c++17"."""
+    project: str | None = None
+    """Make it all one project of this name. By default, a project is named after its folder."""
+    exclude: Annotated[tuple[str, ...], arg(metavar="PATTERN [PATTERN ...]")] = ()
+    """Leave out the sources whose paths end like this, as in 'tests/*'."""
+    clang: str | None = None
+    """The compiler. By default PLAYOUT_CLANG, or the commands' own clang, or the newest on PATH."""
+    split: Literal["auto", "project", "module"] = "auto"
+    """What is held out whole. auto is project if there are five or more."""
+    dev_share: Share = 0.15
+    """The share that is held out to select the policy."""
+    test_share: Share = 0.2
+    """The share that is held out to judge the result."""
+    seed: Natural = 0
+    """Decides the split."""
+    timeout: Positive = TIMEOUT
+    """Seconds after which a compile counts as hung."""
+    workers: Count = 1
+    """Processes to compile on. The results are the same for any number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnCorpus(WorkersConfig):
+    corpus: Annotated[Positional[Path], arg(metavar="CORPUS")]
+    """A folder from `playout inline corpus`."""
+    code_weight: NonNegative = 1.0
+    """What is minimised is linked text, plus this much of the machine code in it."""
+    timeout: Positive = TIMEOUT
+    """Seconds after which a compile counts as hung."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneConfig(_OnCorpus):
+    """Search for the best decisions in each module of a corpus, and store them for playout-cc.
+
+    What has been found is saved as it goes. The same command goes on from there.
+    """
+
+    minutes: Positive = 10.0
+    """How long to search. Compiles under way are finished, and then the result is measured."""
+    rounds: Natural | None = None
+    """Stop after this many turns for each module, if that comes first. The result is then repeatable."""
+    policy: Path | None = None
+    """The run to start from. By default, the policy that comes with Playout."""
+    seed: Natural = 0
+    """Decides every random choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
+    """Train an inlining policy for playout-cc: imitate what a search finds, then run evolution strategies.
+
+    --steps counts the updates of evolution strategies.
+    """
+
+    network: Literal["compact", "reference"] = "compact"
+    """compact corrects a prior that agrees with clang. reference is MLGO's, and begins by cloning clang."""
+    hidden: Annotated[tuple[Count, ...] | None, arg(metavar="WIDTH [WIDTH ...]")] = None
+    """The hidden layers. By default 64 32 for compact, and 64 64 64 64 for reference."""
+    quantiles: Count | None = None
+    """How many to keep of each feature. By default 256 for compact, and 1000 for reference."""
+    search_steps: Natural | None = None
+    """Updates that learn from searching 12 modules each. By default, enough for 5 passes, up to 100."""
+    batch_size: Count = 1
+    """Modules on which each direction is tried (es)."""
+    eval_every: Count = 5
+    """Updates between evaluations on the dev modules, which select the policy to keep."""
+    checkpoint_every: Count = 1
+    """Updates between checkpoints."""
+    device: str = "cpu"
+    """A torch device. The time goes to compiling, so a GPU gains nothing."""

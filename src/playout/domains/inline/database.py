@@ -1,0 +1,89 @@
+"""What to compile: the entries of a compile_commands.json, or source files."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from playout.domains.inline.compiler.flags import Source, parse, words
+from playout.runtime.errors import InputError, brief
+from playout.runtime.text import read_text
+
+DATABASE = "compile_commands.json"
+_LAUNCHERS = {"playout-cc", "ccache", "sccache", "distcc", "icecc"}
+
+
+class Entry(NamedTuple):
+    source: Path
+    folder: str
+    """Where the compile runs."""
+    compiler: str
+    """As the build names it, or empty. It is never run unless it is a clang."""
+    arguments: list[str]
+    """The source and the flags that lead to its bitcode."""
+
+
+def read_database(path: Path, flags: Sequence[str]) -> list[Entry]:
+    """Its C and C++ entries, with `flags` added."""
+    try:
+        records = json.loads(read_text(path))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(records, list):
+        raise InputError(f"{path}: expected a list of compile commands, found {brief(records)}")
+    entries: list[Entry] = []
+    for number, record in enumerate(records, 1):
+        try:
+            entries += _entries(record, path.absolute().parent, flags)
+        except ValueError as error:
+            raise InputError(f"{path}, entry {number}: {error}") from None
+    if not entries:
+        raise InputError(f"{path} has no command that compiles C or C++")
+    return entries
+
+
+def read_sources(paths: Sequence[Path], flags: Sequence[str]) -> list[Entry]:
+    entries = []
+    for path in paths:
+        command = parse(
+            [*flags, str(path) if path.is_absolute() or str(path)[0] not in "-@" else f"./{path}"]
+        )
+        *others, source = command.sources or [Source(str(path), "none")]
+        if others:
+            raise InputError(f"flags should hold only options, found {others[0].path!r}")
+        if not source.is_c_family:
+            raise InputError(
+                f"{path}: expected a C or C++ source file, a {DATABASE} or a corpus. "
+                'If it is source under another name, add --flags="-x c" or --flags="-x c++".'
+            )
+        entries.append(
+            Entry(path.absolute(), str(Path.cwd()), "", [*words(command.for_bitcode()), *source.words])
+        )
+    return entries
+
+
+def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
+    if not isinstance(record, dict):
+        raise ValueError(f"expected an object, found {brief(record)}")
+    for key in ("directory", "file"):
+        if not isinstance(record.get(key), str):
+            raise ValueError(f"expected a path as {key}, found {brief(record.get(key))}")
+    line = record.get("arguments") or record.get("command")
+    line = shlex.split(line) if isinstance(line, str) else line
+    if not (isinstance(line, list) and line and all(isinstance(word, str) for word in line)):
+        raise ValueError(f"expected a command, or a list of strings as arguments, found {brief(line)}")
+    while len(line) > 1 and Path(line[0]).name in _LAUNCHERS:
+        line = line[1:]
+    folder = home / record["directory"]
+    command, file = parse([*line[1:], *flags], str(folder)), _normal(folder / record["file"])
+    named = [each for each in command.sources if _normal(folder / each.path) == file] or command.sources
+    if named and named[0].is_c_family:
+        mode = ["--driver-mode=g++"] * ("++" in Path(line[0]).name)
+        compiler = str(folder / line[0]) if "/" in line[0] else line[0]
+        yield Entry(file, str(folder), compiler, [*mode, *words(command.for_bitcode()), *named[0].words])
+
+
+def _normal(path: Path) -> Path:
+    return Path(os.path.normpath(path))

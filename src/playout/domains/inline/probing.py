@@ -1,0 +1,201 @@
+"""Measuring what decisions are worth, dozens in one compile.
+
+A move changes the answer at some calls to one function. Moves that reach different functions
+of the object are made together, and each is charged with the change in the functions that it
+reached. Both `tune` and the training's search are built on this.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playout.domains.inline.compiler.channel import DEFAULT, Advisor, Answer, Question
+from playout.domains.inline.compiler.elf import Part
+from playout.domains.inline.compiling import Trace
+
+_SHIFTING = {"node_count", "edge_count", "caller_basic_block_count", "caller_conditionally_executed_blocks"}
+_OF_THE_CALLER = {"callsite_height", "caller_users", "is_caller_avail_external"}
+_NEAR = 300  # how many questions a call may be from where it is expected, and still be recognised
+
+
+class Price(NamedTuple):
+    """What a module is taken to add to the linked file."""
+
+    code_weight: float
+    """What a byte of machine code costs, on top of the 1 that each byte of text does."""
+    sharers: Mapping[str, int]
+    """How many modules split the cost of each function that the linker merges."""
+
+    def of(self, name: str, part: Part | None) -> float:
+        if part is None:
+            return 0.0
+        return (part.text + self.code_weight * part.code) / (self.sharers.get(name, 1) if part.shared else 1)
+
+    def total(self, parts: Mapping[str, Part]) -> float:
+        return sum(self.of(name, part) for name, part in parts.items())
+
+
+class Move(NamedTuple):
+    callee: str
+    caller: str
+    """Empty for every caller."""
+    inline: bool
+    sites: tuple[int, ...]
+    """The decisions that it changes."""
+
+
+class Verdict(NamedTuple):
+    """On moves whose effects could not be told apart. Mostly there is one."""
+
+    moves: list[Move]
+    functions: set[str]
+    gain: float
+    text: int
+    """The change in the object's own text."""
+
+
+def moves(trace: Trace, *, by_caller: bool) -> list[Move]:
+    """For each callee, to inline every call or none; and `by_caller`, the same within each caller."""
+    sites: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
+    for site, ((caller, callee), answer) in enumerate(zip(trace.calls, trace.answers.tolist(), strict=True)):
+        if callee:
+            for scope in ("", caller)[: 1 + by_caller]:
+                sites[callee, scope, not answer].append(site)
+    return [
+        Move(callee, caller, inline, tuple(found))
+        for (callee, caller, inline), found in sites.items()
+        if not caller or found != sites[callee, "", inline]
+    ]
+
+
+def independent(trace: Trace, candidates: Iterable[Move]) -> list[Move]:
+    """Each candidate in turn that reaches no function which an earlier one does."""
+    bits = {name: 1 << n for n, name in enumerate(dict.fromkeys(f for call in trace.calls for f in call))}
+    hosts = dict(bits)  # a function, and all that its body is inlined into
+    for site in np.flatnonzero(trace.answers)[::-1].tolist():
+        caller, callee = trace.calls[site]
+        hosts[callee] |= hosts[caller]
+    chosen, taken = [], 0
+    for move in candidates:
+        reach = bits[move.callee]
+        for site in move.sites:
+            reach |= hosts[trace.calls[site][0]]
+        if not reach & taken:
+            chosen.append(move)
+            taken |= reach
+    return chosen
+
+
+@dataclass(frozen=True)
+class Variation:
+    """The advisor that repeats `trace` but for `moves`. `fallback` takes the questions that are new.
+
+    A changed answer adds, removes and alters later questions, so they are recognised by their
+    features and their place, not by their number.
+    """
+
+    trace: Trace
+    moves: Sequence[Move]
+    fallback: Advisor
+
+    def __call__(self, names: Sequence[str]) -> Answer:
+        stable = [name for name in names if name not in {*_SHIFTING, DEFAULT, ""}]
+        call_key = itemgetter(*map(names.index, stable))
+        callee_key = itemgetter(*(names.index(name) for name in stable if name not in _OF_THE_CALLER))
+        questions, answers = self.trace.questions.tolist(), self.trace.answers.tolist()
+        waiting: dict[Question, list[int]] = defaultdict(list)
+        for site, question in enumerate(questions):
+            waiting[call_key(question)].append(site)
+        moved = {}  # inlining a function's caller copies its calls, and the copies should go the same way
+        for move in self.moves:
+            for site in move.sites:
+                answers[site] = moved[callee_key(questions[site])] = move.inline
+        fallback, expected = self.fallback(names), 0
+
+        def answer(question: Question) -> bool:
+            nonlocal expected
+            if sites := waiting.get(call_key(question)):
+                site = min(sites, key=lambda site: abs(site - expected))
+                if abs(site - expected) <= _NEAR or len(sites) == 1:
+                    sites.remove(site)
+                    expected = site + 1
+                    return answers[site]
+            known = moved.get(callee_key(question))
+            return fallback(question) if known is None else known
+
+        return answer
+
+
+def judge(before: Trace, after: Trace, made: Sequence[Move], price: Price) -> Iterator[Verdict]:
+    """Share out the difference between two compiles among the moves that were `made`."""
+    was, now = _inlined(before), _inlined(after)
+    changed = {call for call in was.keys() | now.keys() if was[call] != now[call]}
+    came_or_went = before.parts.keys() ^ after.parts.keys()
+    altered = {caller for caller, _ in changed}
+    groups = _Groups()
+    calls = list(dict.fromkeys([*before.calls, *after.calls]))
+    for _ in range(2):  # callees come before their callers, except in calls that only `after` has
+        for call in calls:
+            caller, callee = call
+            if callee in altered and (call in was or call in now):
+                altered.add(caller)
+                groups.join(caller, callee)
+            elif callee in came_or_went and (caller in altered or caller in came_or_went):
+                groups.join(caller, callee)
+    effective = [move for move in made if any(before.calls[site] in changed for site in move.sites)]
+    for move in effective:
+        for site in move.sites:
+            groups.join(before.calls[site][0], move.callee)
+    members, causes = groups.members(), defaultdict(list)
+    for move in effective:
+        causes[groups.find(move.callee)].append(move)
+    for leader, together in causes.items():
+        pairs = [(name, before.parts.get(name), after.parts.get(name)) for name in members[leader]]
+        gain = sum(price.of(name, old) - price.of(name, new) for name, old, new in pairs)
+        text = sum((new.text if new else 0) - (old.text if old else 0) for _, old, new in pairs)
+        yield Verdict(together, set(members[leader]), gain, text)
+
+
+def shuffled(
+    candidates: Sequence[Move], weights: NDArray[np.float64], rng: np.random.Generator
+) -> list[Move]:
+    """In the order of drawing without replacement, in proportion to `weights`."""
+    return [candidates[index] for index in np.argsort(rng.exponential(size=len(candidates)) / weights)]
+
+
+def doubt(candidates: Sequence[Move], logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How much each move is worth trying: most if it has few sites, and their `logits` are close calls."""
+    chances = (1 + np.tanh(logits / 2)) / 2
+    agreement = [chances[list(move.sites)].mean() for move in candidates]
+    inline, sites = np.array([move.inline for move in candidates]), [len(move.sites) for move in candidates]
+    return (np.where(inline, agreement, 1 - np.array(agreement)) + 0.02) / np.sqrt(sites)
+
+
+def _inlined(trace: Trace) -> Counter[tuple[str, str]]:
+    return Counter(call for call, answer in zip(trace.calls, trace.answers.tolist(), strict=True) if answer)
+
+
+class _Groups:
+    """Disjoint sets of functions."""
+
+    def __init__(self) -> None:
+        self.parents: dict[str, str] = {}
+
+    def find(self, name: str) -> str:
+        while (parent := self.parents.setdefault(name, name)) != name:
+            self.parents[name] = name = self.parents[parent]
+        return name
+
+    def join(self, one: str, other: str) -> None:
+        self.parents[self.find(one)] = self.find(other)
+
+    def members(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in list(self.parents):
+            found[self.find(name)].append(name)
+        return found

@@ -1,0 +1,170 @@
+"""What a policy saves, in each object and once they are linked."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from playout.domains.inline.compiler.channel import Advisor
+from playout.domains.inline.compiler.clang import Clang
+from playout.domains.inline.compiler.elf import Elf, Size
+from playout.domains.inline.compiler.flags import parse, words
+from playout.domains.inline.compiler.process import CompileError, run
+from playout.domains.inline.compiling import Compiler, Unit
+from playout.domains.inline.config import TIMEOUT
+from playout.domains.inline.modules import Module, by_project
+from playout.runtime.errors import PlayoutError
+from playout.runtime.terminal import logger, progress
+
+log = logger(__name__)
+
+_LINK = [
+    "-nostdlib",
+    "-static",
+    "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,--noinhibit-exec",
+    "-Wl,--eh-frame-hdr,--build-id=none,--entry=0",
+]
+METRICS = {
+    "linked_text": "linked text",
+    "linked_code": "linked machine code",
+    "text": "object text",
+    "code": "object machine code",
+}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes with clang's own heuristic (`default_…`), and of the objects that playout-cc would keep."""
+
+    level: str
+    modules: list[dict[str, Any]]
+    """`project`, `module`, `decisions`, `text`, `code`, and `policy_text`: the text even if it is larger."""
+    projects: list[dict[str, Any]]
+    """`project`, `linked_text` and `linked_code`, for each that could be linked."""
+    failed: int
+
+    def savings(self) -> np.ndarray[Any, np.dtype[np.float64]]:
+        """The share of each module's text that is saved."""
+        return np.array(
+            [1 - row["text"] / row["default_text"] if row["text"] else 0.0 for row in self.modules]
+        )
+
+    def totals(self) -> dict[str, float]:
+        """Each metric's sum, its default's, and the `…_change` between them as a share."""
+        totals: dict[str, float] = {}
+        for metric in METRICS:
+            if rows := self.projects if metric.startswith("linked") else self.modules:
+                before, after = (sum(row[key] for row in rows) for key in (f"default_{metric}", metric))
+                change = after / before - 1 if before else 0.0
+                totals |= {f"default_{metric}": before, metric: after, f"{metric}_change": change}
+        return totals
+
+    def __str__(self) -> str:
+        totals, count = self.totals(), len(self.modules)
+        changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in METRICS.items() if key in totals]
+        verdict = f"{', '.join(changes[:2])} against {self.level}, over {count:,} module{'s' * (count != 1)}"
+        rows = [["bytes", f"text at {self.level}", "now", "", f"code at {self.level}", "now", ""]]
+        rows += [_row(f"{row['project']}/{row['module']}", row) for row in self.modules]
+        rows += [_row("all objects", totals)]
+        rows += [_row(f"{row['project']}, linked", row, "linked_") for row in self.projects]
+        rows += [_row("all projects, linked", totals, "linked_")] if len(self.projects) > 1 else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in rows
+        ]
+        failures = [f"{self.failed:,} more failed to compile, and are left out."] if self.failed else []
+        return "\n".join([verdict, *lines, *failures])
+
+
+def _row(name: str, figures: dict[str, Any], prefix: str = "") -> list[str]:
+    cells = [name]
+    for metric in ("text", "code"):
+        before, after = figures[f"default_{prefix}{metric}"], figures[prefix + metric]
+        cells += [
+            f"{before:,}",
+            f"{after:,}",
+            f"{after / before - 1:+.1%}" if after != before and before else "",
+        ]
+    return cells
+
+
+def measure(
+    compiler: Compiler,
+    modules: Sequence[Module],
+    advisor: Callable[[Module], Advisor],
+    *,
+    with_default: bool,
+    show_progress: bool = False,
+) -> Sizes:
+    """Compile each module both ways, and link each project's objects both ways."""
+    rows: list[dict[str, Any]] = []
+    linked: list[dict[str, Any]] = []
+    projects = by_project(modules)
+    ordered = [module for members in projects.values() for module in members]
+    results = compiler.map(
+        (each, partial(_both, advisor(each) if each.decisions else None, with_default)) for each in ordered
+    )
+    with progress("measuring", len(modules), shown=show_progress) as advance:
+        for project, members in projects.items():
+            pairs = []
+            for module in members:
+                if result := next(results):
+                    plain, advised, decisions = result
+                    before, tried = Elf(plain).size(), Elf(advised).size()
+                    after, kept = (tried, advised) if tried.text < before.text else (before, plain)
+                    pairs.append((plain, kept))
+                    row = {"project": project, "module": module.name, "decisions": decisions}
+                    rows.append(row | _figures(before, after) | {"policy_text": tried.text})
+                advance(ordered.index(module) + 1, "")
+            try:
+                if pairs:
+                    sizes = [
+                        link(compiler.corpus.clang(), members[0], each) for each in zip(*pairs, strict=True)
+                    ]
+                    linked.append({"project": project} | _figures(sizes[0], sizes[1], "linked_"))
+            except CompileError as error:
+                log.warning("%s could not be linked, so it has no linked size: %s", project, error)
+    if not rows:
+        raise PlayoutError(f"none of the {len(modules)} modules compiled")
+    return Sizes(
+        " and ".join(sorted({each.level for each in modules})), rows, linked, len(modules) - len(rows)
+    )
+
+
+def _both(advisor: Advisor | None, with_default: bool, unit: Unit) -> tuple[bytes, bytes, int]:
+    plain = unit.object()
+    if advisor is None:
+        return plain, plain, 0
+    advised, transcript = unit.advised(advisor, with_default=with_default)
+    return plain, advised, len(transcript.answers)
+
+
+def _figures(before: Size, after: Size, prefix: str = "") -> dict[str, Any]:
+    pairs = zip(Size._fields, before, after, strict=True)
+    return {
+        key: n
+        for name, old, new in pairs
+        for key, n in ((f"default_{prefix}{name}", old), (prefix + name, new))
+    }
+
+
+def link(clang: Clang, like: Module, objects: Sequence[bytes]) -> Size:
+    """The size of one program made of `objects` alone, with no library, for the target of `like`."""
+    target = words(
+        flag for flag in parse(like.flags).flags if flag[0].startswith(("--target=", "-target", "-m32"))
+    )
+    with tempfile.TemporaryDirectory(prefix="playout-") as folder:
+        for number, data in enumerate(objects):
+            Path(folder, f"{number}.o").write_bytes(data)
+        Path(folder, "objects").write_text(" ".join(f"{number}.o" for number in range(len(objects))))
+        command = [clang.path, *target, *_LINK, "@objects", "-o", "linked"]
+        try:
+            run(command, TIMEOUT, folder=folder)
+        except CompileError:  # the system's linker knows only its own target
+            run([*command, "-fuse-ld=lld"], TIMEOUT, folder=folder)
+        return Elf(Path(folder, "linked").read_bytes()).size()

@@ -1,0 +1,128 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from playout import InputError
+from playout.domains import inline
+from playout.domains.inline.collecting import _split
+from playout.domains.inline.compiler.flags import back_end
+from playout.domains.inline.compiling import Unit
+from playout.domains.inline.config import CorpusConfig
+from playout.domains.inline.modules import Corpus, Module
+from tests.domains.inline.helpers import call, fake_clang, text_of
+
+
+def database(records, encoding="utf-8"):
+    Path("compile_commands.json").write_text(json.dumps(records), encoding=encoding)
+    return "compile_commands.json"
+
+
+def test_both_forms_of_entry_give_the_bitcode_of_the_builds_own_object(sources, tmp_path):
+    shutil.copytree(sources[0].parent, "a b")
+    flags = ["-fno-unwind-tables", "-fno-exceptions", "-ffunction-sections", '-DNAME="x y"']
+    line = ["ccache", "g++", "-O2", "-g", "-flto", *flags, "-MD", "-MF", "x.d", "-o", "x.o", "-c"]
+    records = [
+        {"directory": str(tmp_path / "a b"), "file": "part1.cc", "command": shlex.join([*line, "part1.cc"])},
+        {"directory": "a b", "file": "part2.cc", "arguments": [*line, "-Os", "part2.cc"]},
+        {"directory": "a b", "file": "start.S", "arguments": ["cc", "-c", "start.S"]},
+    ]
+    table = inline.corpus(database(records, "utf-8-sig"), out="corpus", clang="clang-22")
+    corpus = Corpus.open(Path("corpus"))
+    assert table["project", "module"].rows() == [("a b", "part1.cc"), ("a b", "part2.cc")]
+    assert not list(Path().rglob("x.*"))
+    for module, level in zip(corpus.modules, ("-Oz", "-Os"), strict=True):
+        call("clang++-22", level, *flags, "-c", module.name, "-o", "own.o", cwd="a b")
+        assert (
+            Unit(corpus.bitcode(module), back_end(module.flags), "22", 60).object()
+            == Path("a b/own.o").read_bytes()
+        )
+        assert module.text == text_of("a b/own.o")
+
+
+def test_a_source_that_fails_or_hangs_is_named_and_the_others_go_on(cli, sources):
+    Path("bad.c").write_text("int f( {")
+    Path("slow.c").write_text("")
+    clang = fake_clang('case "$all" in *slow.c*) sleep 600;; esac')
+    printed = cli(
+        "inline", "corpus", "bad.c", "slow.c", sources[0], "--clang", clang, "--timeout", 2, "--json"
+    )
+    assert [Path(row["module"]).name for row in json.loads(printed.out)["modules"]] == ["part1.cc"]
+    assert "bad.c is left out: bad.c:1:8: error: expected" in printed.err
+    assert "did not finish in 2 s" in printed.err
+    assert "none of the 1 sources" in cli("inline", "corpus", "bad.c", "--out", "none", status=2).err
+    assert not Path("none").exists()
+
+
+def test_a_stopped_corpus_keeps_its_finished_work(corpus, sources, monkeypatch):
+    clang, advised = fake_clang('echo "$all" >> log'), Unit.advised
+
+    def stop_at_the_third(unit, advisor):
+        if len(list(Path("again/modules").glob("*.bc"))) == 2:
+            raise KeyboardInterrupt
+        return advised(unit, advisor)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Unit, "advised", stop_at_the_third)
+        inline.corpus(*sources, out="again", clang=clang)
+    Path("log").unlink()
+    inline.corpus(*sources, out="again", clang=clang, workers=2)
+    assert Path("log").read_text().count("-disable-llvm-passes") == len(sources) - 2
+    assert Corpus.open(Path("again")).modules == Corpus.open(corpus).modules
+
+
+def test_corpora_merge_unless_their_clangs_differ(corpus, sources):
+    inline.corpus(sources[0], out="one", project="other", clang="clang-22")
+    merged = inline.corpus(corpus, "one", out="both", split="project")
+    assert merged.n_unique(["project", "split"]) == merged["split"].n_unique() == 2
+    inline.corpus(sources[0], out="old", clang="clang-19")
+    with pytest.raises(InputError, match="old has bitcode from clang 19"):
+        inline.corpus(corpus, "old", out="mixed")
+
+
+@pytest.mark.parametrize(("projects", "counts"), [(1, (26, 6, 8)), (10, (24, 8, 8))])
+def test_the_split_holds_out_modules_or_whole_projects(projects, counts):
+    figures = {"flags": (), "text": 1, "code": 1, "decisions": 1}
+    modules = [Module(project=str(n % projects), name=str(n), digest=str(n), **figures) for n in range(40)]
+    split = _split(modules, CorpusConfig(sources=()))
+    assert tuple(sum(each.split == name for each in split) for name in ("train", "dev", "test")) == counts
+    assert projects == 1 or len({(each.project, each.split) for each in split}) == projects
+    assert split != _split(modules, CorpusConfig(sources=(), seed=1))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[{", "is not valid JSON"),
+        ("{}", "expected a list of compile commands, found {}"),
+        ("[]", "has no command that compiles"),
+        ("[3]", "entry 1: expected an object, found 3"),
+        ('[{"file": "a.c"}]', "entry 1: expected a path as directory, found None"),
+        ('[{"directory": ".", "file": "a.c", "arguments": [1]}]', "entry 1: expected a command"),
+        ('[{"directory": ".", "file": "a.c", "command": "cc \\"a.c"}]', "entry 1: No closing quotation"),
+    ],
+)
+def test_a_bad_database_is_named_with_its_entry(cli, content, message):
+    Path("compile_commands.json").write_text(content)
+    assert message in cli("inline", "corpus", ".", status=2).err
+    assert not Path("corpus").exists()
+
+
+def test_other_bad_input(cli, corpus, sources, monkeypatch):
+    header = sources[0].with_name("log.h")
+    assert "no such file" in cli("inline", "corpus", "gone.c", status=2).err
+    assert "expected a C or C++ source" in cli("inline", "corpus", header, status=2).err
+    assert "CMAKE_EXPORT_COMPILE_COMMANDS" in cli("inline", "corpus", header.parent, status=2).err
+    assert "nothing to compile" in cli("inline", "corpus", *sources, "--exclude", "*.cc", status=2).err
+    assert "already holds a corpus" in cli("inline", "corpus", sources[0], "--out", corpus, status=2).err
+    assert "not an empty folder" in cli("inline", "corpus", sources[0], "--out", header.parent, status=2).err
+    assert "is not a corpus" in cli("inline", "train", header.parent, status=2).err
+    monkeypatch.setenv("PLAYOUT_CLANG", "clang-19")
+    for command in ("train", "tune"):
+        assert "the bitcode is from clang 22" in cli("inline", command, corpus, status=2).err
+    monkeypatch.setenv("PLAYOUT_CLANG", "")
+    monkeypatch.setenv("PATH", "")
+    assert "there is no clang on PATH" in cli("inline", "corpus", sources[0], status=2).err
+    assert not list(Path().iterdir())

@@ -1,0 +1,165 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import playout
+from examples import inline as example
+from playout.core.vectors import get_vector, set_vector
+from playout.domains import inline
+from playout.domains.inline.compiler.channel import DEFAULT, echo
+from playout.domains.inline.compiler.clang import BLOCKS
+from playout.domains.inline.compiling import Compiler, Unit
+from playout.domains.inline.modules import Corpus, bitcode_path
+from playout.domains.inline.network import EXPORT, Network, encode
+from playout.domains.inline.training.learners import Savings, Search
+from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
+from playout.domains.inline.training.practice import Practice
+from tests.domains.inline.helpers import STORED, call, text_of
+
+BRIEF = {"search_steps": 2, "steps": 2, "directions": 2, "hidden": (8,), "quantiles": 16}
+
+
+@pytest.fixture(autouse=True)
+def _short_updates(monkeypatch):
+    monkeypatch.setattr("playout.domains.inline.training.learners.MODULES_PER_UPDATE", 2)
+
+
+@pytest.fixture
+def practice(corpus):
+    opened = Corpus.open(corpus)
+    policy = InlinePolicy(DESIGNS["compact"])
+    modules = [each for each in opened.modules if each.decisions]
+    practice = Practice(Compiler(opened, 60, 1, None), modules, policy.network(), 1.0, seed=0)
+    policy.calibrate(practice.heuristic.values)
+    return policy, practice
+
+
+@given(
+    st.lists(st.integers(-9, 9), min_size=1, max_size=9), st.integers(-(2**40), 2**40) | st.integers(-9, 9)
+)
+def test_a_feature_becomes_its_rank_and_the_square(stored, value):
+    quantiles = np.array([sorted(stored), [0] * len(stored)], np.int32)
+    q = sum(each <= value for each in stored) / len(stored)
+    assert encode(np.array([[value, -1]]), quantiles).tolist() == [[q, q * q, 0, 0, 0]]
+
+
+def test_the_reference_network_has_mlgos_shape_and_keeps_its_vector():
+    policy = InlinePolicy(DESIGNS["reference"])
+    assert [weight.shape for weight, _ in policy.network().layers] == [(71, 64), *[(64, 64)] * 3, (64, 2)]
+    set_vector(policy, torch.arange(17218))
+    copy = InlinePolicy(DESIGNS["reference"])
+    copy.load_state_dict(policy.state_dict())
+    assert get_vector(copy).tolist() == list(range(17218))
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_the_launchers_network_is_the_trained_one(name, rng):
+    policy = InlinePolicy(DESIGNS[name])
+    values = np.random.default_rng(0).integers(0, 50, (200, len(policy.design.features)))
+    policy.calibrate(values)
+    set_vector(policy, 0.2 * torch.randn(len(get_vector(policy)), generator=rng))
+    Path("saved").write_bytes(policy.network().to_bytes())
+    network, expected = Network.load(Path("saved")), policy(*policy.prepare(values)).detach().numpy()
+    names = network.features[::-1]
+    np.testing.assert_allclose(network.logits(names, values[:, ::-1]), expected, atol=1e-3)
+    assert list(map(network(names), map(tuple, values[:, ::-1]))) == list(expected > 0)
+
+
+def test_the_untrained_policy_is_clang_and_a_repeated_compile_is_not_run(practice, monkeypatch):
+    policy, practice = practice
+    trials = [(module, policy.network()) for module in practice.train]
+    assert practice.outcomes(trials) == list(map(practice.defaults.get, practice.train))
+    assert practice.prices[practice.train[0]].sharers["_Z6banneri"] == 4
+    monkeypatch.setattr(Unit, "trace", None)
+    assert practice.outcomes(trials) == list(map(practice.defaults.get, practice.train))
+
+
+def test_search_teaches_a_policy_that_saves_on_modules_it_never_saw(practice, rng):
+    policy, practice = practice
+    learner = Search(policy, practice, updates=2, seed=0)
+    for _ in range(2):
+        learner.update(rng)
+    [module] = practice.dev
+    [outcome] = practice.outcomes([(module, policy.network())])
+    assert outcome.size.text < 0.95 * practice.defaults[module].size.text
+
+
+def test_a_module_that_fails_gives_nan_to_the_rows_that_draw_it(practice, corpus, caplog):
+    policy, practice = practice
+    shutil.copytree(corpus, "copy")
+    bitcode_path(Path("copy"), practice.train[0].digest).write_bytes(b"spoiled")
+    practice.compiler.corpus = Corpus.open(Path("copy"))
+    returns = Savings(policy, practice, 1)(get_vector(policy).expand(8, -1), [0, 1, 2, 3] * 2).view(2, 4)
+    assert returns[0].isnan().tolist() == returns[1].isnan().tolist()
+    assert 0 < returns.isnan().sum() < 8
+    assert caplog.text.count("has changed") == 1
+
+
+def test_a_run_is_the_same_on_two_workers_and_after_a_stop(corpus, monkeypatch):
+    playout.train(inline.InlineConfig(corpus=corpus, workers=2, **BRIEF), "whole")
+    update = Search.update
+
+    def stop_at_the_second(learner, rng):
+        if learner.updates == 1:
+            raise KeyboardInterrupt
+        return update(learner, rng)
+
+    shutil.copytree(corpus, "copy")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Search, "update", stop_at_the_second)
+        playout.train(inline.InlineConfig(corpus=Path("copy"), **BRIEF), "broken")
+    shutil.rmtree("copy")
+    playout.resume("broken")
+    for name in (EXPORT, "phases/search/policy/weights.safetensors"):
+        assert Path("whole", name).read_bytes() == Path("broken", name).read_bytes()
+
+
+def test_the_reference_network_clones_clang_19_with_its_true_block_counts(sources):
+    inline.corpus(*sources[:2], out="corpus", clang="clang-19")
+    config = inline.InlineConfig(
+        corpus=Path("corpus"), network="reference", search_steps=0, steps=1, directions=1
+    )
+    network = Network.load(playout.train(config, "run").path)
+    assert DEFAULT not in network.features
+    assert network.quantiles[network.features.index(BLOCKS)].max() > 1
+    corpus = Corpus.open(Path("corpus"))
+    unit = Unit(corpus.bitcode(corpus.modules[0]), ["-Oz"], "19", 60)
+    assert unit.object(network, with_default=False) == unit.object(echo)
+
+
+def test_eval_names_each_metric_and_agrees_with_a_real_build(cli, corpus, sources, launcher, monkeypatch):
+    run = STORED / "0.1-inline"
+    result = json.loads(cli("eval", run, "--problems", corpus, "--json").out)
+    monkeypatch.setenv("PLAYOUT_POLICY", str(run))
+    for prefix, key in (([], "default_text"), ([launcher], "text")):
+        call(*prefix, "clang++-22", "-Oz", "-c", *sources)
+        sizes = [text_of(f"{source.stem}.o") for source in sources]
+        assert [row[key] for row in result["modules"]] == sizes
+        assert result[key] == sum(sizes)
+        call("clang++-22", *Path().glob("*.o"), "-o", key)
+    saved = text_of("default_text") - text_of("text")
+    assert result["default_linked_text"] - result["linked_text"] == pytest.approx(saved, abs=16)
+    assert saved > 100
+    printed = cli("eval", run).out
+    assert printed.startswith("linked text -")
+    assert all(
+        words in printed for words in ("linked machine code", "against -Oz", "all objects", "shop/part")
+    )
+    assert "temperature means nothing" in cli("eval", run, "--temperature", 1, status=2).err
+
+
+def test_another_target_is_linked_by_lld(sources):
+    inline.corpus(*sources[:2], out="arm", flags="--target=aarch64-linux-gnu", clang="clang-22")
+    [row] = inline.tune("arm", out="tuned", rounds=0).to_dicts()
+    assert 0 < row["linked_text"] < row["default_linked_text"]
+
+
+def test_the_example(tmp_path, capsys):
+    example.main(tmp_path)
+    assert "linked text, held out: -" in capsys.readouterr().out
