@@ -9,7 +9,7 @@ import torch
 
 from playout.core.context import limited_threads, seeded_globals, without_dropout
 from playout.domains.registry import config_type, find_domain
-from playout.engine.config import LearnConfig, RunConfig
+from playout.engine.config import LearnConfig, RunConfig, WorkersConfig
 from playout.engine.job import Job, RolloutJob
 from playout.engine.storage import load_selected, require_selected
 from playout.runtime.errors import InputError
@@ -18,7 +18,12 @@ from playout.runtime.seeds import derive_seed
 
 
 def stored_config(folder: RunFolder) -> RunConfig:
-    return folder.settings(config_type(folder.read()["domain"]))
+    return storable(folder.settings(config_type(folder.read()["domain"])))
+
+
+def storable(config: RunConfig) -> RunConfig:
+    """A run never names a scheduler: whoever answers at that address can run code here."""
+    return config._placed(None, None) if isinstance(config, WorkersConfig) else config
 
 
 def with_consent(

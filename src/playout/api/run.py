@@ -1,6 +1,7 @@
 """A trained policy, opened from its run folder."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -16,9 +17,11 @@ from playout.engine.evaluation import Evaluation
 from playout.engine.job import Job, RolloutJob
 from playout.engine.play import Player
 from playout.engine.setup import Setup
+from playout.engine.storage import copy_weights, save_state
+from playout.report.page import write_report
 from playout.runtime.config import check_values
 from playout.runtime.errors import InputError
-from playout.runtime.folder import RunFolder
+from playout.runtime.folder import RunFolder, draft_run, publish
 
 
 class _PlayOptions(TypedDict, total=False):
@@ -70,6 +73,27 @@ class Run:
     def evaluate(self, **options: Unpack[_EvalOptions]) -> Evaluation:
         """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
         return self._evaluate(EvalConfig(**check_values(EvalConfig, options)))
+
+    def save(self, out: str | os.PathLike[str]) -> "Run":
+        """Write the policy as it is now, perhaps after `set_vector`, as a new run that cannot be resumed."""
+        source = self._job.folder
+        with draft_run(Path(out)) as draft:
+            for file in source.essentials():
+                (copy := draft.path / file.relative_to(source.path)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+            save_state(draft.policy, "policy", copy_weights(self._network))
+            saved = Run(open_trained(publish(draft, Path(out)), self._job.config, self._job.device))
+        saved._conclude()
+        return saved
+
+    def _conclude(self) -> None:
+        """Give the run its exports, its result and its report."""
+        job = self._job
+        job.export()
+        result = self.evaluate()
+        job.folder.update(result=result._as_dict())
+        write_report(job.folder, job.describe(result), job.examples())
+        job.folder.update(status="finished")
 
     @property
     def _network(self) -> nn.Module:

@@ -21,6 +21,8 @@ class Command(NamedTuple):
     options: type[Options]
     run: Callable[[Any, Any], None]
     """Takes the config and the options. It imports the heavy parts only when it is called."""
+    shared: bool = False
+    """Whether the ranks of a torchrun divide its work. If not, the first does it all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,7 @@ class TableOptions(Options):
 
 
 def training(summary: str, config: type[RunConfig]) -> Command:
-    return Command(summary, config, TrainOptions, _train)
+    return Command(summary, config, TrainOptions, _train, shared=True)
 
 
 def _train(config: RunConfig, options: TrainOptions) -> None:

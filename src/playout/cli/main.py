@@ -6,10 +6,15 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
 
+from playout.cli.command import Command
 from playout.cli.commands import COMMANDS
 from playout.cli.parsing import parse
 from playout.runtime.errors import InputError, PlayoutError
+from playout.runtime.ranks import LeaderError, launched_rank, on_leader, ranks
 from playout.runtime.terminal import printable
 from playout.runtime.version import __version__
 
@@ -34,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (PlayoutError, OSError) as error:
-        _say(f"error: {error}")
+        if not isinstance(error.__cause__, LeaderError):
+            _say(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     finally:
         logger.removeHandler(notes)
@@ -45,11 +51,28 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def _run(command: Command, config: Any, options: Any) -> None:
+    if launched_rank() is None:
+        command.run(config, options)
+        return
+    from playout.core.distributed import together
+
+    with together(f"{config} {options}"):
+        if not command.shared:
+            on_leader(lambda: command.run(config, options))
+        elif ranks().leads:
+            command.run(config, options)
+        else:
+            logging.getLogger("playout").setLevel(logging.ERROR)
+            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+                command.run(config, options)
+
+
 def _dispatch(arguments: list[str]) -> None:
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
-            command.run(*parse(f"playout {name}", command.config, command.options, arguments[len(words) :]))
+            _run(command, *parse(f"playout {name}", command.config, command.options, arguments[len(words) :]))
             return
     group = [name for name in COMMANDS if arguments and name.startswith(f"{arguments[0]} ")]
     rest = arguments[bool(group) :]

@@ -41,6 +41,12 @@ def parse(program: str, config: type, options: type[Options], arguments: list[st
             raise InputError(
                 f"{path} names the Python code {name}. If you trust it, name it too or add --trust-code."
             )
+    address = stored.get("scheduler")
+    if address and parsed.scheduler == address and not any(address in argument for argument in arguments):
+        raise InputError(
+            f"{path} names the scheduler {address}, which could run code here. If you trust it, "
+            "give it as --scheduler too."
+        )
     return checked(_part(parsed, config)), _part(parsed, options)
 
 

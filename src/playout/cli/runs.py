@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from tyro.conf import arg
 
 from playout.cli.command import Command, RunOptions, TableOptions
 from playout.cli.printing import print_run, print_samples
@@ -36,6 +38,10 @@ class _Resume(RunOptions):
 class _ResumeConfig:
     steps: Count | None = None
     """Train to this many updates in all, instead of to the run's own end."""
+    workers: Count | None = None
+    """Processes to work on, instead of the run's own number (es)."""
+    scheduler: Annotated[str | None, arg(metavar="ADDRESS")] = None
+    """Work on the Dask cluster that has this scheduler. A run never remembers one (es)."""
 
 
 def _sample(config: SampleConfig, options: _Sample) -> None:
@@ -55,12 +61,14 @@ def _resume(config: _ResumeConfig, options: _Resume) -> None:
 
     consent: dict[str, Any] = {"code": options.code, "trust_code": options.trust_code}
     print_run(
-        resume(options.run, steps=config.steps, device=options.device, progress=True, **consent), options.json
+        resume(options.run, **vars(config), device=options.device, progress=True, **consent), options.json
     )
 
 
 COMMANDS = {
-    "sample": Command("play episodes with a run's policy", SampleConfig, _Sample, _sample),
-    "eval": Command("measure a run's policy, with a confidence interval", EvalConfig, _Eval, _eval),
-    "resume": Command("go on with a run that was stopped", _ResumeConfig, _Resume, _resume),
+    "sample": Command("play episodes with a run's policy", SampleConfig, _Sample, _sample, shared=True),
+    "eval": Command(
+        "measure a run's policy, with a confidence interval", EvalConfig, _Eval, _eval, shared=True
+    ),
+    "resume": Command("go on with a run that was stopped", _ResumeConfig, _Resume, _resume, shared=True),
 }

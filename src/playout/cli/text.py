@@ -66,6 +66,8 @@ def _sample(config: TextSampleConfig, options: _Sample) -> None:
 COMMANDS = {
     "text reward": training("fit a reward model to human labels", RewardConfig),
     "text train": training("tune a language model against a reward", TextConfig),
-    "text sample": Command("continue prompts with a language model", TextSampleConfig, _Sample, _sample),
+    "text sample": Command(
+        "continue prompts with a language model", TextSampleConfig, _Sample, _sample, shared=True
+    ),
     "text export": Command("write a tuned model for plain transformers", _ExportConfig, _Export, _export),
 }

@@ -32,11 +32,18 @@ def join(parts: Sequence[Episodes], problems: Batch) -> Episodes:
     )
     legal = None
     if actions := max(0 if part.legal is None else part.legal.shape[2] for part in parts):
-        allowed = (p.valid.new_ones(*p.valid.shape, actions) if p.legal is None else p.legal for p in parts)
-        legal = together(*allowed, fill=True)
+        legal = together(*(_widened(part, actions) for part in parts), fill=True)
     return replace(
         map_leaves(together, *bare), problems=problems, legal=legal, temperature=parts[0].temperature
     )
+
+
+def _widened(episodes: Episodes, actions: int) -> Tensor:
+    """Its `legal` with room for more actions, as when another part has more candidates to pick from."""
+    valid, legal = episodes.valid, episodes.legal
+    if legal is None:
+        return valid.new_ones(*valid.shape, actions)
+    return torch.nn.functional.pad(legal, (0, actions - legal.shape[2])) | ~valid[..., None]
 
 
 def best_attempts(episodes: Episodes, attempts: int) -> Episodes:

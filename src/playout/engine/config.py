@@ -28,6 +28,9 @@ class WorkersConfig:
     scheduler: Annotated[str | None, arg(metavar="ADDRESS")] = None
     """Work on the Dask cluster that has this scheduler instead. It must be one that you trust."""
 
+    def _placed(self, workers: int | None, scheduler: str | None) -> Self:
+        return replace(self, workers=self.workers if workers is None else workers, scheduler=scheduler)
+
     def _where(self) -> "Where":
         return {"workers": self.workers, "scheduler": self.scheduler}
 

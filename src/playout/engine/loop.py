@@ -5,10 +5,9 @@ A checkpoint holds that state and the loop's own, so a run that is resumed from 
 exactly what an unbroken run would have done.
 """
 
-import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -22,10 +21,11 @@ from playout.engine.storage import check_weights, copy_weights, load_checkpoint,
 from playout.learn.base import Learner, Metrics
 from playout.runtime.errors import InputError, NonFiniteError, RewardError
 from playout.runtime.folder import RunFolder
+from playout.runtime.ranks import on_leader, ranks
 from playout.runtime.signals import deferred_interrupt
-from playout.runtime.terminal import progress
+from playout.runtime.terminal import logger, progress
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 @dataclass
@@ -77,9 +77,11 @@ def train(
 
     def record(metrics: Metrics) -> None:
         now.seconds = time.monotonic() - started
-        history.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
+        if history:
+            history.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
 
     def checkpoint() -> None:
+        assert history, "only the leader writes"
         check_weights(policy)
         history.sync()
         save_checkpoint(folder.checkpoints, now.step, {"learner": learner.state_dict(), "loop": vars(now)})
@@ -87,13 +89,15 @@ def train(
 
     with (
         deferred_interrupt() as interrupted,
-        closing(MetricsLog(folder, now.step if now.best_weights else -1)) as history,
+        closing(MetricsLog(folder, now.step if now.best_weights else -1))
+        if ranks().leads
+        else nullcontext() as history,
         progress(label or "", steps, start=now.step, shown=label is not None) as advance,
     ):
         try:
             if not now.best_weights:
                 record(judge())
-                checkpoint()
+                on_leader(checkpoint)
             while not finished():
                 now.step += 1
                 metrics = learner.update(generator(device, config.seed, "update", now.step))
@@ -102,9 +106,9 @@ def train(
                     metrics |= judge()
                 record(metrics)
                 advance(now.step, _status(metrics, now))
-                stopping = interrupted.is_set()
+                stopping = any(ranks().gather(interrupted.is_set()))
                 if stopping or finished() or now.step % config.checkpoint_every == 0:
-                    checkpoint()
+                    on_leader(checkpoint)
                 if stopping:
                     raise KeyboardInterrupt
         except (NonFiniteError, RewardError) as error:
@@ -128,7 +132,7 @@ def restore(learner: Learner, folder: RunFolder) -> Standing:
         reason = " ".join(str(error).split())
         raise InputError(f"the checkpoint in {folder.path} does not fit the policy: {reason}") from None
     now = Standing(**state["loop"])
-    _publish(now, folder)  # a kill may have come between the checkpoint and this
+    on_leader(lambda: _publish(now, folder))  # a kill may have come between the checkpoint and this
     return now
 
 

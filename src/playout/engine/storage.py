@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ from playout.learn.base import State
 from playout.runtime.errors import InputError, NonFiniteError
 from playout.runtime.files import atomic
 from playout.runtime.folder import RunFolder
+from playout.runtime.terminal import logger
 from playout.runtime.version import FORMATS, check_format
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _KEPT = 2  # the newest checkpoint, and one to fall back on
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim.adam import adam
 
+from playout.core.distributed import average_gradients
 from playout.runtime.errors import InputError, NonFiniteError
 
 _BETA1, _BETA2 = 0.9, 0.999
@@ -44,8 +45,9 @@ class Adam:
 
     @torch.no_grad()
     def step(self, update: int) -> dict[str, float]:
-        """Apply the gradients gathered so far, at the rate for `update`, and clear them."""
+        """Apply the ranks' mean gradients so far, at the rate for `update`, and clear them."""
         settings = self.settings
+        average_gradients([*self.parameters.values()])
         grads = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
         parameters = [self.parameters[name] for name in grads]
         norm = nn.utils.get_total_norm(grads.values())

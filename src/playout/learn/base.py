@@ -1,8 +1,9 @@
 """What a learner is, and what those that follow a gradient have in common."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from statistics import fmean
 from typing import Any, Protocol
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from playout.core.batch import Batch, count_rows, take, to_device
-from playout.core.choose import Sample
+from playout.core.choose import Choose, Sample
 from playout.core.context import generator, without_dropout
+from playout.core.distributed import from_all, own_rows, summed
 from playout.core.episodes import join
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Policy, Reward, Scores, Task
 from playout.learn.adam import Adam, AdamSettings
 from playout.runtime.errors import InputError, NonFiniteError
+from playout.runtime.ranks import ranks
 
 Metrics = dict[str, float]
 State = dict[str, Any]
@@ -54,13 +57,27 @@ class Practice:
         """The problems of an update."""
         return next_rows(count_rows(self.problems), self.batch_size, self.seed, update)
 
-    def play(self, rows: Tensor, samples: int, rng: torch.Generator) -> Episodes:
+    def play(
+        self, rows: Tensor, samples: int, rng: torch.Generator, choose: Choose | None = None
+    ) -> Episodes:
+        """Ranks play a share of the problems each, with seeds of their own, and all get all the episodes."""
+        group, choose = ranks(), choose or Sample(self.temperature)
+        if group.count > 1:
+            rng = generator(
+                rng.device, int(torch.randint(2**62, (), generator=rng, device=rng.device)), group.index
+            )
         play = partial(
-            rollout, self.task, self.policy, rng=rng, choose=Sample(self.temperature), reward=self.reward
+            rollout, self.task, self.policy, rng=rng, choose=choose, samples=samples, reward=self.reward
         )
         size = max(self.at_once // samples, 1) if self.at_once else len(rows)
-        parts = [play(take(self.problems, part), samples=samples) for part in rows.split(size)]
-        return parts[0] if len(parts) == 1 else join(parts, to_device(take(self.problems, rows), rng.device))
+        shares = [part for part in own_rows(rows).split(size) if len(part)]
+        parts = [play(take(self.problems, part)) for part in shares]
+        if group.count > 1:  # problems may not pickle, so their rows travel in their place
+            sent = tuple(replace(part, problems=share) for part, share in zip(parts, shares, strict=True))
+            parts = [part for each in from_all(sent, rng.device) for part in each]
+        elif len(parts) == 1:
+            return parts[0]
+        return join(parts, to_device(take(self.problems, rows), rng.device))
 
 
 def next_rows(count: int, batch_size: int, seed: int, batch: int) -> Tensor:
@@ -129,19 +146,29 @@ class GradientLearner(Descent):
         for rows, part in self.micro_batches(episodes):
             by_step = terms(self.practice.policy.score(part), rows)
             sums = {name: term.where(part.valid, 0).sum() for name, term in by_step.items()}
-            (total_loss(sums) / (divisor or steps)).backward()
+            (total_loss(sums) / ((divisor or steps) / ranks().count)).backward()
             for name, total in sums.items():
                 means[name] += total.item() / steps
-        return {**means, **self.adam.step(self.updates)}
+        return {**summed(means), **self.adam.step(self.updates)}
 
     def micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes]]:
-        """The episodes of a problem stay together, so that a policy can share its work on them."""
-        size = self.adam.settings.micro_batch
-        if size is None or size >= len(episodes):
+        """This rank's share. A problem's episodes stay together, so that a policy can share work on them."""
+        size = self.adam.settings.micro_batch or len(episodes)
+        if size >= len(episodes) and ranks().count == 1:
             yield torch.arange(len(episodes), device=episodes.valid.device), episodes
             return
-        for rows in episodes.problem.argsort(stable=True).split(size):
-            yield rows, episodes.select(rows)
+        for rows in own_rows(episodes.problem.argsort(stable=True)).split(size):
+            if len(rows):
+                yield rows, episodes.select(rows)
+
+    @torch.no_grad()
+    def logprobs(self, score: Callable[[Episodes], Scores], episodes: Episodes) -> Tensor:
+        """What `score` gives each action, [B, T], a micro-batch at a time."""
+        found = torch.empty_like(episodes.logprobs)
+        own = tuple((rows, score(part).logprobs) for rows, part in self.micro_batches(episodes))
+        for rows, values in itertools.chain(*from_all(own, found.device)):
+            found[rows] = values.to(found)
+        return found
 
     def finish(self, played: Episodes | None) -> Metrics:
         """End an update in which `played` were sampled, and return their statistics.

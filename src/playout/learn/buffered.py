@@ -11,10 +11,8 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from playout.core.batch import take
 from playout.core.choose import Greedy
 from playout.core.episodes import join
-from playout.core.rollout import rollout
 from playout.core.types import Episodes, Scores
 from playout.learn import weights
 from playout.learn.adam import AdamSettings
@@ -22,6 +20,7 @@ from playout.learn.base import GradientLearner, Metrics, Practice, State
 from playout.learn.buffers import Replays, SuccessBuffers, sequences
 from playout.learn.weights import Candidates
 from playout.runtime.errors import InputError
+from playout.runtime.ranks import ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,11 +100,9 @@ class BufferLearner(GradientLearner):
             case "mapo":
                 return weights.mapo(found, self.settings.samples)
 
-    @torch.no_grad()
     def likelihoods(self, episodes: Episodes) -> Tensor:
         """log π of each episode, [B]."""
-        parts = [self.practice.policy.score(part).logprobs for _, part in self.micro_batches(episodes)]
-        return torch.cat(parts).sum(1)
+        return self.logprobs(self.practice.policy.score, episodes).sum(1)
 
     def _lesson(self, rows: Tensor, played: Episodes | None, rng: torch.Generator) -> Lesson | None:
         if (episodes := self.replays(rows, rng)) is None:
@@ -135,7 +132,12 @@ class BufferLearner(GradientLearner):
         """The pass that learns also gives the weights, unless it is to see only a part of the episodes."""
         settings, episodes = self.settings, lesson.episodes
         found, weight = None, None
-        if settings.buffer_top or settings.buffer_draws or self.adam.settings.micro_batch:
+        if (
+            settings.buffer_top
+            or settings.buffer_draws
+            or self.adam.settings.micro_batch
+            or ranks().count > 1
+        ):
             found = lesson.candidates(self.likelihoods(episodes))
             episodes, weight = self._thin(episodes, found, rng)
 
@@ -178,11 +180,7 @@ def collect(
     """Play the problems `rows` and buffer the successes. Return the sampled episodes, if there are any."""
     practice, played = replays.practice, None
     if greedy:
-        problems = take(practice.problems, rows)
-        best = rollout(
-            practice.task, practice.policy, problems, rng=rng, choose=Greedy(), reward=practice.reward
-        )
-        replays.buffers.add(rows, best)
+        replays.buffers.add(rows, practice.play(rows, 1, rng, Greedy()))
     if samples:
         played = practice.play(rows, samples, rng)
         replays.buffers.add(rows, played)

@@ -4,7 +4,6 @@
 learner of it. The top directions are those of Mania et al. 2018 (arXiv 1803.07055).
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -18,8 +17,9 @@ from playout.learn.adam import Adam, AdamSettings
 from playout.learn.base import Metrics, State
 from playout.runtime.errors import InputError
 from playout.runtime.seeds import derive_seed
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 Objective = Callable[[Tensor, list[int]], Tensor]
 """From vectors [P, D] and a seed for each, their returns [P], with NaN for an evaluation that failed.

@@ -45,13 +45,11 @@ class OnPolicyLearner(GradientLearner):
         super().load_state_dict(state)
         self.beta = state["beta"]
 
-    @torch.no_grad()
     def divergence(self, episodes: Episodes) -> Tensor:
         """log π − log ρ for each action taken, [B, T]. With no reference ρ it is zero."""
         if self.kl is None:
             return torch.zeros_like(episodes.logprobs)
-        reference = [self.kl.reference(part).logprobs for _, part in self.micro_batches(episodes)]
-        return episodes.logprobs - torch.cat(reference)
+        return episodes.logprobs - self.logprobs(self.kl.reference, episodes)
 
     def adapt_beta(self, divergence: Tensor) -> Metrics:
         if self.kl is None:

@@ -19,6 +19,7 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
+from playout.core.distributed import summed
 from playout.core.distribution import legal_logits
 from playout.core.returns import gae
 from playout.core.types import Episodes, Policy, Scores
@@ -26,6 +27,7 @@ from playout.learn.adam import AdamSettings
 from playout.learn.base import Metrics, Practice, State
 from playout.learn.replay import Logged, ReplayLearner, ReplaySettings
 from playout.runtime.errors import InputError
+from playout.runtime.ranks import ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,19 +82,19 @@ class QLearning(ReplayLearner):
     def learn(self, batch: Episodes, rng: torch.Generator) -> Metrics:
         if self.adam.steps % self.settings.target_every == 0:
             self.target.load_state_dict(self.module.state_dict())
-        first: list[Tensor] = []
+        first = {"first_q": 0.0}
 
         def terms(scores: Scores, rows: Tensor) -> dict[str, Tensor]:
-            part = batch if len(rows) == len(batch) else batch.select(rows)
+            part = batch if len(rows) == len(batch) and ranks().count == 1 else batch.select(rows)
             q = q_values(scores, part)
             with torch.no_grad():
                 lagged = q_values(cast(Policy, self.target).score(part), part)
                 targets, known = q_targets(q, lagged, part, self.settings)
             taken = at(q, part.flatten(part.actions), part)
-            first.append(taken[:, 0].detach())
+            first["first_q"] += taken[:, 0].sum().item() / len(batch)
             return {"loss": (taken - targets).square().where(known, 0)}
 
-        return self.descend(batch, terms) | {"first_q": torch.cat(first).mean().item()}
+        return self.descend(batch, terms) | summed(first)
 
     def state_dict(self) -> State:
         return {**super().state_dict(), "target": self.target.state_dict()}

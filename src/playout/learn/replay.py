@@ -11,7 +11,6 @@ from torch import Tensor
 from playout.core.batch import Batch, leaves, map_leaves, take, to_device
 from playout.core.choose import EpsilonGreedy
 from playout.core.context import generator
-from playout.core.rollout import rollout
 from playout.core.types import Episodes
 from playout.learn.adam import AdamSettings
 from playout.learn.base import GradientLearner, Metrics, Practice, State, average
@@ -106,19 +105,10 @@ class ReplayLearner(GradientLearner, ABC):
 
     def _collect(self, rows: Tensor, rng: torch.Generator) -> Episodes:
         practice, replay = self.practice, self.replay
-        problems = to_device(take(practice.problems, rows), rng.device)
         if self.logged is not None:
-            episodes = self.logged(problems)
+            episodes = self.logged(to_device(take(practice.problems, rows), rng.device))
         else:
-            episodes = rollout(
-                practice.task,
-                practice.policy,
-                problems,
-                rng=rng,
-                choose=EpsilonGreedy(replay.epsilon),
-                samples=replay.samples,
-                reward=practice.reward,
-            )
+            episodes = practice.play(rows, replay.samples, rng, EpsilonGreedy(replay.epsilon))
         self.memory.add(rows, episodes)
         return episodes
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from playout.core.context import seeded_globals, without_dropout
+from playout.core.distributed import own_rows, summed
 from playout.learn.adam import AdamSettings
 from playout.learn.base import Descent, Metrics, average, next_rows, total_loss
+from playout.runtime.ranks import ranks
 
 Loss = Callable[[Tensor], dict[str, Tensor]]
 """Given row numbers, the means over those rows of a loss and of its diagnostics.
@@ -41,7 +43,7 @@ class Supervised(Descent):
 
     def update(self, rng: torch.Generator) -> Metrics:
         first = self.updates * self.batches
-        with seeded_globals(rng.initial_seed()):  # dropout takes no generator
+        with seeded_globals(rng.initial_seed() + ranks().index):  # dropout takes no generator
             if self.dropout:
                 self.module.train()
             try:
@@ -54,9 +56,9 @@ class Supervised(Descent):
     def _learn(self, batch: int) -> Metrics:
         rows = next_rows(self.rows, self.batch_size, self.seed, batch)
         means: Metrics = defaultdict(float)
-        for part in rows.split(self.adam.settings.micro_batch or len(rows)):
+        for part in filter(len, own_rows(rows).split(self.adam.settings.micro_batch or len(rows))):
             terms, share = self.loss(part), len(part) / len(rows)
-            (total_loss(terms) * share).backward()
+            (total_loss(terms) * (share * ranks().count)).backward()
             for name, term in terms.items():
                 means[name] += term.item() * share
-        return {**means, **self.adam.step(self.updates)}
+        return {**summed(means), **self.adam.step(self.updates)}

@@ -1,24 +1,28 @@
 """Shards on a Dask cluster. Dask itself gives the shards of a worker that dies to another."""
 
 import logging
+import math
 import secrets
 import threading
 import time
 import warnings
 from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import distributed
+from distributed.client import ClosedClientError
 
 from playout.runtime.errors import InputError, PlayoutError
 from playout.runtime.executors import Work
 from playout.runtime.parcels import pack, unpack
+from playout.runtime.terminal import logger
 from playout.runtime.version import __version__
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _RECOUNT = 5.0
 """Seconds between counts of the workers, which come and go."""
@@ -30,63 +34,91 @@ class Cluster:
     """With `shared`, a worker's threads use one copy of `work`; otherwise each unpacks its own."""
 
     def __init__(self, work: Work[Any, Any], address: str, *, shared: bool) -> None:
-        self.address, self.shared, self.job = address, shared, secrets.token_hex(8)
-        packed = pack(work)
+        self.address, self.shared, self.job, self.packed = address, shared, _key(), pack(work)
         try:
             self.client = distributed.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is large
-            # A task, because the scheduler would lose scattered data with the worker that held it.
-            self.packed = self.client.submit(bytes, packed, key=f"playout-work-{self.job}")
-        self.tasks: set[distributed.Future[Any]] = set()
-        self.threads, self.counted = 0, -_RECOUNT
-        if not self._count():
+        self.executor = self.client.get_executor()
+        self.keys: dict[Future[Any], str] = {}
+        self.suspects: set[str] = set()
+        self.threads: dict[str, int] = {}
+        self.counted = -math.inf
+        if not self._workers():
             log.info("%s has no workers yet; waiting for some", address)
+        self._send_work()
 
     def slots(self) -> int:
-        return max(self._count(), 1)
+        return max(sum(self._workers().values()), 1)
 
     def submit(self, shard: Any, seed: int) -> Future[Any]:
         future: Future[Any] = Future()
 
-        def deliver(task: "distributed.Future[Any]") -> None:
-            try:
+        def deliver(task: Future[Any]) -> None:
+            del self.keys[future]
+            if task.cancelled() or self.client.status != "running":
+                future.set_exception(self._lost())
+            elif isinstance(error := task.exception(), distributed.KilledWorker):
+                future.set_exception(PlayoutError("one shard has killed several workers; they may need more memory"))
+            elif error:
+                future.set_exception(error)
+            else:
                 future.set_result(task.result())
-            except BaseException as error:
-                future.set_exception(self._explained(error))
-            self.tasks.discard(task)
 
-        try:
-            # The shard is packed so that Dask does not search it for tasks of its own.
-            arguments = (__version__, self.job, self.shared, self.packed, pack(shard), seed)
-            task = self.client.submit(run_shard, *arguments, key=f"playout-{secrets.token_hex(8)}")
-        except Exception as error:
-            raise self._explained(error) from None
-        self.tasks.add(task)
-        task.add_done_callback(deliver)
+        # The shard is packed so that Dask does not search it for tasks of its own.
+        arguments = (__version__, self.job, self.shared, self.sent, pack(shard), seed)
+        self.keys[future] = key = _key()
+        with self._connected():
+            self.executor.submit(run_shard, *arguments, key=key, **self._placement()).add_done_callback(deliver)
         return future
+
+    def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
+        keys = dict(self.keys)
+        with self._connected():
+            running, held = self.client.processing(), self.client.has_what()
+            places = {worker: {*running.get(worker, ()), *held.get(worker, ())} for worker in {*running, *held}}
+            hung = {worker for worker, tasks in places.items() if keys.get(overdue) in tasks}
+            self.suspects |= hung
+            self._send_work()  # the hung worker may have the only copy
+        stuck = {key for worker in hung for key in places[worker]}
+        return {overdue} | {future for future, key in keys.items() if key in stuck}
 
     def close(self) -> None:
         with suppress(OSError):
             self.client.close()
 
-    def _count(self) -> int:
-        if time.monotonic() - self.counted > _RECOUNT and self.client.status == "running":
-            with suppress(OSError):  # the shards will say that it is lost
-                self.threads, self.counted = sum(self.client.nthreads().values()), time.monotonic()
+    def _send_work(self) -> None:
+        """As a task, because the scheduler would lose scattered data with the worker that held it."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is large
+            self.sent = self.client.submit(bytes, self.packed, key=_key(), **self._placement())
+
+    def _placement(self) -> dict[str, Any]:
+        sound = self._workers().keys() - self.suspects
+        return {"workers": [*sound], "allow_other_workers": True} if self.suspects and sound else {}
+
+    def _workers(self) -> dict[str, int]:
+        if time.monotonic() - self.counted > _RECOUNT:
+            with self._connected():
+                self.threads, self.counted = self.client.nthreads(), time.monotonic()
         return self.threads
 
-    def _explained(self, error: BaseException) -> BaseException:
-        if isinstance(error, distributed.KilledWorker):
-            return PlayoutError(
-                "one shard has killed several workers of the cluster; they may need more memory"
-            )
-        if self.client.status != "running" or isinstance(error, distributed.CancelledError):
-            return PlayoutError(
-                f"lost the scheduler at {self.address}. What a run or an --out table has finished is kept."
-            )
-        return error
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        if self.client.status != "running":
+            raise self._lost()
+        try:
+            yield
+        except (OSError, ClosedClientError, distributed.CancelledError):
+            raise self._lost() from None
+
+    def _lost(self) -> PlayoutError:
+        return PlayoutError(
+            f"lost the scheduler at {self.address}. What a run or an --out table has finished is kept."
+        )
+
+
+def _key() -> str:
+    return f"playout-{secrets.token_hex(8)}"
 
 
 _unpacked: dict[str, tuple[TemporaryDirectory[str], dict[int, Work[Any, Any]]]] = {}

@@ -24,6 +24,9 @@ class Executor(Protocol):
 
     def submit(self, shard: Any, seed: int) -> Future[Any]: ...
 
+    def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
+        """Take the worker that has `overdue` to be hung. Return the futures that are worth trying elsewhere."""
+
     def close(self) -> None: ...
 
 
@@ -38,6 +41,9 @@ class Threads:
 
     def submit(self, shard: Any, seed: int) -> Future[Any]:
         return self.pool.submit(self.work, shard, seed)
+
+    def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
+        return set()  # closing would wait for the thread anyway
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)
@@ -60,6 +66,9 @@ class Processes:
         self.unfinished.add(future)
         future.add_done_callback(self.unfinished.discard)
         return future
+
+    def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
+        return {overdue}
 
     def close(self) -> None:
         if self.unfinished:  # nobody wants them now, and one may be hung

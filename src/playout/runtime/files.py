@@ -51,8 +51,15 @@ def read_manifest(path: Path, kind: str) -> dict[str, Any]:
 
 def make_folder(path: Path, purpose: Path) -> None:
     """Make the folder `path`, which writing to the place that a user chose, `purpose`, needs."""
-    try:
+    with writing_to(purpose):
         path.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def writing_to(purpose: Path) -> Iterator[None]:
+    """Blame the place that a user chose for whatever the system refuses inside the block."""
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot write to {purpose}: {(error.strerror or str(error)).lower()}") from None
 

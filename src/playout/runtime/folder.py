@@ -7,14 +7,17 @@ import platform
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from playout.runtime.config import C, read_config
 from playout.runtime.errors import InputError
-from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
+from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest, writing_to
+from playout.runtime.seeds import derive_seed
 from playout.runtime.version import __version__
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
@@ -116,12 +119,25 @@ def draft_run(path: Path | None) -> Iterator[RunFolder]:
         _refuse_if_taken(path)
     near = (path or _RUNS).absolute()
     home = next(folder for folder in (near, *near.parents) if folder.exists())
-    draft = home / f"{_DRAFT}{secrets.token_hex(4)}"
-    make_folder(draft, path or _RUNS)
+    # Only this machine's drafts are swept up, since a shared disk may not show another's locks.
+    ours = f"{_DRAFT}{derive_seed(0, platform.node()) % 16**6:06x}-"
+    for abandoned in home.glob(f"{ours}*{LOCK}"):
+        with suppress(OSError), FileLock(abandoned, blocking=False):
+            _discard(abandoned.with_suffix(""))
+    draft = home / f"{ours}{secrets.token_hex(4)}"
+    with writing_to(path or _RUNS):
+        lock = FileLock(draft.with_name(draft.name + LOCK)).acquire()
     try:
-        yield RunFolder(draft)
+        with lock:
+            make_folder(draft, path or _RUNS)
+            yield RunFolder(draft)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _discard(draft)
+
+
+def _discard(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.with_name(draft.name + LOCK).unlink(missing_ok=True)
 
 
 def publish(draft: RunFolder, path: Path) -> RunFolder:

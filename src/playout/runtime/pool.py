@@ -6,7 +6,6 @@ its worker dies or seems to hang.
 """
 
 import itertools
-import logging
 import os
 import time
 from collections import deque
@@ -19,8 +18,9 @@ from playout.runtime.errors import InputError, PlayoutError, require_extra
 from playout.runtime.executors import Executor, Processes, Result, Shard, Threads, Work
 from playout.runtime.ranks import among, ranks
 from playout.runtime.seeds import derive_seed
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _DEATHS = 3
 """Workers may die this many times running, with no shard finished in between."""
@@ -113,7 +113,7 @@ class Pool(Generic[Shard, Result]):
     def _oldest(self, running: deque[_Order]) -> tuple[int, Result]:
         for _ in range(_DEATHS):
             try:
-                result = self._await(running[0])
+                result = self._await(running)
                 return running.popleft().index, result
             except BrokenExecutor:
                 log.warning("a worker process died; starting the workers again")
@@ -127,17 +127,16 @@ class Pool(Generic[Shard, Result]):
             "that starts workers must do so under `if __name__ == '__main__':`."
         )
 
-    def _await(self, order: _Order) -> Result:
-        """An overdue shard is given to a second worker too, and the first answer counts."""
-        began, patience = time.monotonic(), max(_patience(), _SLOW * self._longest)
+    def _await(self, running: deque[_Order]) -> Result:
+        """The oldest's result. If it is overdue it goes to a second worker too, and the first answer counts."""
+        order, began, patience = running[0], time.monotonic(), max(_patience(), _SLOW * self._longest)
         while not (done := wait(order.attempts, patience, FIRST_COMPLETED).done):
-            spare = len(order.attempts) == 1 and not isinstance(self._executor, Threads)
-            action = "giving it to another worker too" if spare else "still waiting"
-            log.warning(
-                "shard %d has not come back in %.0f s; %s", order.index, time.monotonic() - began, action
-            )
-            if spare:
-                self._submit(order)
+            stuck = self._started().suspect(order.attempts[0]) if len(order.attempts) == 1 else set()
+            action = "giving it to another worker too" if stuck else "still waiting"
+            log.warning("shard %d has not come back in %.0f s; %s", order.index, time.monotonic() - began, action)
+            for other in running:
+                if other.attempts[-1] in stuck:
+                    self._submit(other)
             patience *= 2
         if len(order.attempts) == 1:
             self._longest = max(self._longest, time.monotonic() - began)

@@ -4,6 +4,7 @@ Every rank runs the same code and holds the same state. They divide only the hea
 what touches the disk or the terminal is the leader's. `playout.core.distributed` connects them.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,8 +32,18 @@ class Ranks:
         return slice(*(-(-size * index // self.count) for index in (self.index, self.index + 1)))
 
 
+class LeaderError(Exception):
+    """As the cause of another rank's error, this says that the leader has reported it."""
+
+
 _ALONE = Ranks()
 _current = ContextVar("ranks", default=_ALONE)
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if torchrun or its like started several."""
+    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
+    return int(rank) if rank.isdecimal() and count != "1" and "MASTER_ADDR" in os.environ else None
 
 
 def ranks() -> Ranks:
@@ -57,7 +68,7 @@ def on_leader(work: Callable[[], T]) -> T:
     if not group.leads:
         succeeded, result = group.gather(None)[0]
         if not succeeded:
-            raise result
+            raise result from LeaderError()
         return result
     try:
         with among():

@@ -1,6 +1,5 @@
 """One pass over a job's shards: into memory, or into a table by way of files that outlast a kill."""
 
-import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -16,8 +15,9 @@ from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, w
 from playout.runtime.pool import Pool
 from playout.runtime.ranks import on_leader, ranks
 from playout.runtime.tables import write_table
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 class Where(TypedDict, total=False):

@@ -34,7 +34,9 @@ def _spell_out(record: logging.LogRecord) -> bool:
 @contextmanager
 def progress(label: str, total: int, *, start: int = 0, shown: bool = True) -> Iterator[Advance]:
     """A bar on a terminal, a line every few seconds elsewhere, nothing unless `shown`."""
-    if not shown:
+    from playout.runtime.ranks import ranks  # which imports this module
+
+    if not shown or not ranks().leads:
         yield lambda done, status: None
     elif sys.stderr.isatty():
         with _bar(label, total, start) as advance:

@@ -36,6 +36,7 @@ _TRAINING: dict[str, dict[str, Any]] = {
     "original": {"steps": 2500, "learning_rate": 0.005},
 }
 _SAMPLES = 16
+_EVOLUTION = {"directions": 48, "shaping": "ranked"}
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
@@ -61,11 +62,12 @@ def _resolved(config: MazeConfig) -> MazeConfig:
     elif config.dev_paths:
         raise InputError(f"dev_paths is a setting of merl; it means nothing to {config.learner}")
     given = keeps_buffers and config.paths != "none"
-    defaults = {
+    defaults: dict[str, Any] = {
         "samples_per_problem": 0 if given and config.learner != "raml" else _SAMPLES,
         "auxiliary": "counts",
     }
     defaults |= {} if given else {"explore": config._exploration()}
+    defaults |= _EVOLUTION | ({"sigma": 1.0} if config.network == "relative" else {})
     return config._resolved(**_TRAINING[config.network], **defaults)
 
 

@@ -1,0 +1,184 @@
+"""Two ranks, started as torchrun starts them, except that their store listens on loopback only."""
+
+import json
+import os
+import signal
+import socket
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+import pytest
+import torch
+
+from playout.core.distributed import together
+from playout.core.vectors import get_vector
+from playout.learn.adam import AdamSettings
+from playout.learn.base import Practice
+from playout.learn.buffered import BufferLearner, BufferSettings
+from playout.learn.buffers import SuccessBuffers
+from playout.learn.group import GroupReinforce, GroupSettings
+from playout.learn.on_policy import KLPenalty
+from playout.learn.ppo import PPO, PPOSettings
+from playout.learn.q import QLearning, QSettings
+from playout.learn.supervised import Supervised
+from playout.runtime.ranks import among, ranks
+from tests import kinds
+from tests.forked import Forked, at_change
+from tests.toys import ClimbByTwos, Recurrent, Slippery
+
+
+@contextmanager
+def launched(*arguments, second=(), **options):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, descriptor = listener.getsockname()[1], os.dup(listener.fileno())
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=descriptor, use_libuv=False
+    )
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": ""}
+    env |= {
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "USE_LIBUV": 0,
+    }
+    both = [Forked(*arguments, *second[: 2 * rank], **options, **env, RANK=rank) for rank in range(2)]
+    try:
+        yield both
+    finally:
+        for rank in both:
+            rank.process.kill()
+
+
+def run(*arguments, status=0, **options):
+    with launched(*arguments, **options) as both:
+        return [rank.wait(status) for rank in both]
+
+
+class Recorded(Practice):
+    """Keeps what the ranks play together, and gives it again to a process that is alone."""
+
+    def play(self, rows, samples, rng, choose=None):
+        if ranks().count > 1:
+            BATCHES.append((super().play(rows, samples, rng, choose), rng.get_state()))
+            return BATCHES[-1][0]
+        episodes, state = BATCHES.pop(0)
+        rng.set_state(state)
+        return episodes
+
+
+BATCHES = []
+
+
+def learner_of(name):
+    heights, policy = torch.tensor([2, 3, 4, 5, 6, 6, 6]), Recurrent()
+    practice = Recorded(task=Slippery(), policy=policy, problems=heights, batch_size=5)
+    adam = AdamSettings(learning_rate=0.01, epsilon=0.1, micro_batch=4)  # so that the gradient's size counts
+    kl = KLPenalty(reference=Recurrent(seed=1).score, coefficient=0.2, target=0.1, horizon=10)
+    match name:
+        case "ppo":  # some of its minibatches have one episode, which leaves a rank none
+            return PPO(
+                practice,
+                adam,
+                PPOSettings(epochs=2, minibatches=3, whiten_rewards=True, scale_rewards=True),
+                kl,
+            )
+        case "rloo" | "grpo":
+            return GroupReinforce(practice, adam, GroupSettings(method=name, samples=3, entropy=0.1), kl)
+        case "q":
+            return QLearning(practice, adam, QSettings(epsilon=0.5, minibatches=2))
+        case "mapo":
+            settings = BufferSettings(objective="mapo", samples=8)
+            return BufferLearner(
+                replace(practice, task=ClimbByTwos()), adam, settings, SuccessBuffers.of(heights, None)
+            )
+
+    def loss(rows):
+        return {"loss": policy.head(policy.begin(heights[rows])).square().mean()}
+
+    return Supervised(policy, adam, loss, rows=7, batch_size=5, seed=0)
+
+
+def trained(name):
+    learner = learner_of(name)
+    metrics = [learner.update(torch.Generator().manual_seed(update)) for update in range(3)]
+    return get_vector(learner.module), metrics
+
+
+def compare_with_one_process():
+    with together(""):
+        for name in ("ppo", "rloo", "grpo", "q", "mapo", "supervised"):
+            weights, metrics = trained(name)
+            assert all(theirs.equal(weights) for theirs in ranks().gather(weights))
+            assert all(len(episodes.lengths.unique()) > 1 for episodes, _ in BATCHES)
+            with among():
+                alone, its_metrics = trained(name)
+            assert (weights - get_vector(Recurrent())).abs().max() > 1e-3
+            torch.testing.assert_close(weights, alone, rtol=0, atol=1e-6)
+            torch.testing.assert_close(metrics, its_metrics, rtol=1e-3, atol=1e-5)
+            print(name)
+        alike = Practice(task=Slippery(), policy=Recurrent(), problems=torch.full((2,), 6), batch_size=2)
+        first, second = alike.play(torch.arange(2), 1, torch.Generator()).rewards[:, 0]
+        assert first != second, "the ranks drew the same numbers"
+
+
+def test_an_update_equals_one_process_on_the_joint_batch():
+    for ending in run(function=compare_with_one_process):
+        assert ending.out.split()[-6:] == ["ppo", "rloo", "grpo", "q", "mapo", "supervised"]
+
+
+def _forbid_a_follower_to_write():
+    if os.environ["RANK"] == "1":
+        at_change(1, "kill", "run/")
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_every_kind_trains_with_one_writer_and_one_voice(kind):
+    leader, follower = run(*kinds.command(kind), "--out", "run", "--json", before=_forbid_a_follower_to_write)
+    assert json.loads(leader.out)["steps"] == 5
+    assert follower.out == follower.err == ""
+    assert json.loads(Path("run/run.json").read_text())["ranks"] == 2
+
+
+def test_the_ranks_stop_when_one_is_killed_and_resume_to_the_same_result():
+    train = kinds.command("custom")
+    run(*train, "--out", "whole")
+    with launched(*train, "--out", "run", before=partial(at_change, 5, "kill", "run/checkpoints")) as both:
+        both[0].wait(-signal.SIGKILL)
+        assert "lost the other ranks" in both[1].wait(1).err
+    run("resume", "run", "--trust-code")
+    assert kinds.outcome("run") == kinds.outcome("whole")
+
+
+def test_the_ranks_divide_the_samples_and_one_gives_them_in_order(cli):
+    cli(*kinds.command("custom"), "--out", "run")
+    sample = ["sample", "run", "--trust-code", "--nsamples", 23, "--batch-size", 5]
+    assert [ending.out for ending in run(*sample)] == [cli(*sample).out, ""]
+    run(*sample, "--out", "both.parquet")
+    cli(*sample, "--out", "one.parquet")
+    assert pl.read_parquet("both.parquet").equals(pl.read_parquet("one.parquet"))
+
+
+def _who_computes():
+    from playout.runtime.shards import map_shards
+
+    with together(""):
+        print(*map_shards(lambda shard, seed: os.environ["RANK"], range(5), seed=0))
+
+
+def test_each_rank_computes_only_its_own_shards():
+    assert [ending.out for ending in run(function=_who_computes)] == ["0 1 0 1 0\n"] * 2
+
+
+def test_bad_input_stops_every_rank():
+    Path("run").write_text("in the way")
+    leader, follower = run(*kinds.command("gym"), "--out", "run", status=2)
+    assert "run exists and is not an empty folder" in leader.err
+    assert not follower.err
+
+
+def test_ranks_that_are_asked_different_things_each_work_alone():
+    run(*kinds.command("gym"), "--out", "first", second=("--out", "second"))
+    assert kinds.outcome("first") == kinds.outcome("second")
