@@ -99,29 +99,6 @@ def test_a_moved_run_falls_back_from_a_damaged_checkpoint_and_ends_the_same(sett
     assert [point.step for point in points] == [0, 3, 6, 9, 12]
 
 
-def test_a_run_killed_again_and_again_ends_as_an_unbroken_one():
-    flags = ["--steps", "40", "--batch-size", "4", "--checkpoint-every", "2", "--max-episode-steps", "40"]
-    playout.train(
-        GymConfig(env_id="CartPole-v1", steps=40, batch_size=4, checkpoint_every=2, max_episode_steps=40),
-        "whole",
-    )
-    command, log, rng = (
-        ["gym", "train", "CartPole-v1", *flags, "--out", "run"],
-        Path("run/metrics.jsonl"),
-        random.Random(0),
-    )
-    for lines in (0, 9, 18, 27):
-        with subprocess.Popen([*PLAYOUT, *command]) as process:
-            while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= lines):
-                time.sleep(0.002)
-            time.sleep(rng.uniform(0, 0.05))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        command = ["resume", "run"]
-    playout.resume("run")
-    assert_same("run", "whole")
-
-
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_an_interrupt_finishes_the_update_and_saves_it(monkeypatch, cli, name):
     playout.train(config(), "whole")

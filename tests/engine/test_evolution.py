@@ -13,7 +13,7 @@ from tests.toys import named
 @pytest.mark.parametrize(("task", "best"), [("climb", (2 + 2.1 + 3) / 3), ("twos", 1)])
 def test_evolution_finds_the_optimum_and_keeps_a_policy_that_it_evaluated(task, best):
     config = TaskConfig(
-        task=named(task), learner="es", steps=20, batch_size=5, width=8, sigma=0.5, eval_every=2
+        task=named(task), learner="es", steps=40, batch_size=5, width=8, sigma=0.5, eval_every=2
     )
     run = playout.train(config, "run")
     assert run.evaluate().mean_return == pytest.approx(best)

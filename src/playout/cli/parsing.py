@@ -10,6 +10,7 @@ import tyro
 
 from playout.runtime.config import checked, read_config
 from playout.runtime.errors import InputError
+from playout.runtime.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ def parse(program: str, config: type, options: type[Options], arguments: list[st
     required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
     path = _config_file(arguments)
     stored = read_config(path, config) if path else {}
+    if {"-h", "--help"} & {*arguments}:  # which shows them as the defaults
+        stored = {key: type(x)(printable(str(x))) if isinstance(x, str | Path) else x for key, x in stored.items()}
     description = inspect.getdoc(options if "run" in required else config)
     parsed = tyro.cli(
         flags,

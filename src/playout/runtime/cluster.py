@@ -1,13 +1,14 @@
 """Shards on a Dask cluster. Dask itself gives the shards of a worker that dies to another."""
 
+import itertools
 import logging
 import math
 import secrets
 import threading
 import time
 import warnings
-from concurrent.futures import Future
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -39,7 +40,7 @@ class Cluster:
             self.client = distributed.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-        self.executor = self.client.get_executor()
+        self.executor, self.turns = self.client.get_executor(), itertools.count()
         self.keys: dict[Future[Any], str] = {}
         self.suspects: set[str] = set()
         self.threads: dict[str, int] = {}
@@ -59,7 +60,9 @@ class Cluster:
             if task.cancelled() or self.client.status != "running":
                 future.set_exception(self._lost())
             elif isinstance(error := task.exception(), distributed.KilledWorker):
-                future.set_exception(PlayoutError("one shard has killed several workers; they may need more memory"))
+                future.set_exception(
+                    PlayoutError("one shard has killed several workers; they may need more memory")
+                )
             elif error:
                 future.set_exception(error)
             else:
@@ -69,14 +72,17 @@ class Cluster:
         arguments = (__version__, self.job, self.shared, self.sent, pack(shard), seed)
         self.keys[future] = key = _key()
         with self._connected():
-            self.executor.submit(run_shard, *arguments, key=key, **self._placement()).add_done_callback(deliver)
+            options = {"key": key, "priority": -next(self.turns), **self._placement()}
+            self.executor.submit(run_shard, *arguments, **options).add_done_callback(deliver)
         return future
 
     def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
         keys = dict(self.keys)
         with self._connected():
             running, held = self.client.processing(), self.client.has_what()
-            places = {worker: {*running.get(worker, ()), *held.get(worker, ())} for worker in {*running, *held}}
+            places = {
+                worker: {*running.get(worker, ()), *held.get(worker, ())} for worker in {*running, *held}
+            }
             hung = {worker for worker, tasks in places.items() if keys.get(overdue) in tasks}
             self.suspects |= hung
             self._send_work()  # the hung worker may have the only copy

@@ -25,7 +25,7 @@ class Executor(Protocol):
     def submit(self, shard: Any, seed: int) -> Future[Any]: ...
 
     def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
-        """Take the worker that has `overdue` to be hung. Return the futures that are worth trying elsewhere."""
+        """Take the worker that has `overdue` to be hung. Return the futures to try elsewhere."""
 
     def close(self) -> None: ...
 

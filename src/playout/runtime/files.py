@@ -61,7 +61,8 @@ def writing_to(purpose: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write to {purpose}: {(error.strerror or str(error)).lower()}") from None
+        reason = "not a directory" if isinstance(error, FileExistsError) else error.strerror or str(error)
+        raise InputError(f"cannot write to {purpose}: {reason.lower()}") from None
 
 
 @contextmanager

@@ -128,12 +128,14 @@ class Pool(Generic[Shard, Result]):
         )
 
     def _await(self, running: deque[_Order]) -> Result:
-        """The oldest's result. If it is overdue it goes to a second worker too, and the first answer counts."""
+        """An overdue shard goes to a second worker too, and the first answer counts."""
         order, began, patience = running[0], time.monotonic(), max(_patience(), _SLOW * self._longest)
         while not (done := wait(order.attempts, patience, FIRST_COMPLETED).done):
             stuck = self._started().suspect(order.attempts[0]) if len(order.attempts) == 1 else set()
             action = "giving it to another worker too" if stuck else "still waiting"
-            log.warning("shard %d has not come back in %.0f s; %s", order.index, time.monotonic() - began, action)
+            log.warning(
+                "shard %d has not come back in %.0f s; %s", order.index, time.monotonic() - began, action
+            )
             for other in running:
                 if other.attempts[-1] in stuck:
                     self._submit(other)
