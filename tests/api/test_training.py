@@ -2,8 +2,6 @@ import json
 import random
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,7 @@ from playout.engine.storage import load_checkpoint
 from playout.runtime.errors import NonFiniteError
 from playout.runtime.files import exclusive
 from playout.runtime.folder import RunFolder
-from tests.toys import PLAYOUT, named
+from tests.toys import named
 
 SMALL = {"steps": 12, "batch_size": 8, "eval_every": 3, "checkpoint_every": 4}
 

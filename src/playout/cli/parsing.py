@@ -28,7 +28,9 @@ def parse(program: str, config: type, options: type[Options], arguments: list[st
     path = _config_file(arguments)
     stored = read_config(path, config) if path else {}
     if {"-h", "--help"} & {*arguments}:  # which shows them as the defaults
-        stored = {key: type(x)(printable(str(x))) if isinstance(x, str | Path) else x for key, x in stored.items()}
+        stored = {
+            key: type(x)(printable(str(x))) if isinstance(x, str | Path) else x for key, x in stored.items()
+        }
     description = inspect.getdoc(options if "run" in required else config)
     parsed = tyro.cli(
         flags,
