@@ -46,9 +46,9 @@ def _text_size(cells: pl.Series) -> int:
         return sum(map(_text_size, cells.struct.unnest()))
     if cells.dtype.is_nested():
         return _text_size(cells.explode())
-    if cells.dtype == pl.Binary:
-        return int(cells.bin.size().cast(pl.Int64).sum())
-    if cells.dtype in (pl.String, pl.Categorical, pl.Enum):
+    if cells.dtype in (pl.String, pl.Binary):
+        return int(cells.estimated_size())  # which counts each use, and costs nothing
+    if cells.dtype in (pl.Categorical, pl.Enum):
         return int(cells.cast(pl.String).str.len_bytes().cast(pl.Int64).sum())
     return 0
 
