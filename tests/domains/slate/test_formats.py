@@ -63,7 +63,14 @@ def test_mind_is_said_to_have_no_order_and_takes_categories_from_the_news(read, 
     with caplog.at_level(logging.INFO):
         dataset = read(name="behaviors.tsv", split="time")
     assert "its order carries no signal" in caplog.text
+    assert "news.tsv has no line for 1 of the items" in caplog.text
     assert (dataset.schema.ordered, (dataset.split == 2).tolist()) == (False, [False, False, True, False])
+
+
+@pytest.mark.parametrize("text", [MIND, "1\t0\tQ\t7\t0\ta\tb\n1\t2\tC\tb\n"], ids=["mind", "yandex"])
+def test_quoted_cells_and_comment_lines_change_nothing(text):
+    quoted = "".join('"' + line.replace("\t", '"\t"') + '"\n' for line in text.splitlines())
+    assert rows(f"# Exported today\n{quoted}") == rows(text)
 
 
 def test_letor_reads_alike_with_qids_and_with_a_query_file():
@@ -92,6 +99,7 @@ def test_the_ranking_example_has_its_known_size(data, read):
     ("text", "message"),
     [
         ("1\t0\tQ\t7\t0\ta\n1\t0\tX\t7\n", "line 2: expected a Yandex query"),
+        ("n/a\t0\tQ\t7\t0\ta\n", "line 1: expected a Yandex query"),
         (MIND + "5\tU1\tyesterday\t\tN1-1\n", "line 5: expected id, user, time"),
         ("1 qid:1 1:0.5\n1 qid:1 2=4\n", "line 2: expected a grade"),
         ("1 1:0.5\n", "log.txt.query should give each query's number of rows"),

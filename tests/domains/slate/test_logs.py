@@ -96,6 +96,13 @@ def test_each_column_is_understood_and_reported(shop, read, caplog):
         assert line in report
 
 
+@pytest.mark.parametrize("form", ["${}", "1,{}", "1\u202f{}", "{} kg", "{}%"])
+def test_amounts_with_units_or_separators_do_not_become_categories_silently(form, shop, read, caplog):
+    read(shop.with_columns(cost=pl.format(form, pl.col("item_id") + 100)))
+    [warning] = (record.message for record in caplog.records if record.levelno == logging.WARNING)
+    assert "cost is read as a category" in warning
+
+
 def test_columns_may_have_other_names(shop, dataset, read):
     renamed = shop.rename(
         {"list_id": "Request", "position": "slot", "click": "Was Clicked", "propensity": "p"}
@@ -183,7 +190,10 @@ def test_no_split_cuts_a_list_or_a_session(shop, read):
     assert len(dataset.part("test")) == 24
 
 
-@pytest.mark.parametrize("time", [-pl.col("list_id"), pl.date(2026, 6, 1) - pl.duration(days="list_id")])
+DAY = pl.date(2026, 6, 1) - pl.duration(days="list_id")
+
+
+@pytest.mark.parametrize("time", [-pl.col("list_id"), DAY, DAY.dt.strftime("%Y/%m/%d %H:%M")])
 def test_a_split_by_time_holds_out_the_latest_lists(time, shop, read):
     dataset = read(shop.with_columns(time=time), split="time", test_share=0.1)
     assert lists_in(dataset, "test") == set(map(str, range(12)))

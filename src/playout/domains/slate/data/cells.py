@@ -1,6 +1,7 @@
 """A feature column's cells, as numbers, categories or lists of either."""
 
 import json
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -12,12 +13,15 @@ import polars as pl
 from playout.runtime.errors import brief
 from playout.runtime.tables import Table
 
+log = logging.getLogger(__name__)
+
 Kind = Literal["number", "category", "vector", "bag"]
 """A vector is a list of numbers of one length, and a bag a list of categories."""
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
 _ID = re.compile(r"(.*_)?(id|ids|uuid)")
 _ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))\s*")
+_DRESSED = r"^\s*[-+]?\p{Sc}?\s*[-+]?\d[\d.,'\s]*(\p{Sc}|%|\s\p{L}{1,3})?\s*$"  # as $5, 1,200 or 3 kg
 _FEW = 100
 
 
@@ -50,7 +54,15 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
         return "number"
     # Where most cells are numbers, the others are more likely slips than categories.
     values, words = table.floats(name, optional=True), _words(table, name)
-    return "number" if words.sum() <= (values.is_finite() & cells.str.contains(r"\d")).sum() else "category"
+    if words.sum() <= (values.is_finite() & cells.str.contains(r"\d")).sum():
+        return "number"
+    if (spelled := cells.filter(words)).str.contains(_DRESSED).all():
+        log.warning(
+            "%s: %s is read as a category, since it has cells such as %s. If it is an amount, "
+            "save it with a decimal point, and with no unit or thousands separator.",
+            *(table.path, name, brief(spelled[0])),
+        )
+    return "category"
 
 
 def _are_codes(cells: pl.Series) -> bool:

@@ -19,10 +19,11 @@ from playout.runtime.tables import Table, read_pieces, table_format
 from playout.runtime.text import open_text
 
 _FIRST_LINES: dict[LogFormat, str] = {
-    "yandex": r"\d+\t(\d+\t[QTC]|M)\t",
-    "mind": r"\d+\t[^\t]*\t\d+/\d+/\d+ [^\t]*\t[^\t]*\t[^\t]+$",
+    "yandex": r"([^\t]*\t\d+(\.0*)?\t[QTC]|\d+\tM)\t",
+    "mind": r"[^\t]*\t[^\t]*\t\d+/\d+/\d+ [^\t]*\t[^\t]*\t[^\t]+$",
     "letor": r"[-\d.]+\s+(qid:\S+|\d+:[-+\d.])",
 }
+_QUOTED = re.compile(r'(?<![^\t])"([^"\t]*)"(?![^\t])')
 _LETOR_ROWS = 10_000  # in a piece
 _LETOR_FEATURES = 10_000
 
@@ -54,8 +55,13 @@ def detect(path: Path) -> LogFormat:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """All but comments and blank lines, without the quotes that an export puts around cells."""
     with open_text(path) as file:
-        yield from ((number, line.rstrip()) for number, line in enumerate(file, 1) if line.strip())
+        for number, line in enumerate(file, 1):
+            if line.startswith('"'):
+                line = _QUOTED.sub(r"\1", line.rstrip())
+            if line.strip() and not line.startswith("# "):
+                yield number, line.rstrip()
 
 
 def _fault(path: Path, number: int, expected: str, line: str) -> InputError:
@@ -136,16 +142,19 @@ def _read_mind(path: Path, roles: Roles) -> Source:
     frame = frame.with_columns(parts).unnest("shown")
     place = pl.int_range(1, pl.len() + 1).over("line")
     frame = frame.with_columns(position=pl.when(pl.col("click").is_not_null()).then(place))
+    note = (
+        "MIND shuffles each list, so its order carries no signal: a run can learn relevance, but not position"
+    )
     if (news := path.with_name("news.tsv")).is_file():
         articles = (line.split("\t", 3) for _, line in _lines(news))
         known = {article[0]: article for article in articles if len(article) > 2}
         for index, column in enumerate(["category", "subcategory"], 1):
             found = [known[item][index] if item in known else None for item in frame["item_id"]]
             frame = frame.with_columns(pl.Series(column, found, dtype=pl.String))
+        if unknown := set(frame["item_id"]) - known.keys():
+            expected = "id, category and subcategory, between tabs"
+            note += f". {news} has no line for {len(unknown):,} of the items; expected {expected}"
     table = table_of(path, frame.drop("line").to_dict(), frame["line"].to_list(), roles)
-    note = (
-        "MIND shuffles each list, so its order carries no signal: a run can learn relevance, but not position"
-    )
     return Source([table], ordered=False, note=note)
 
 

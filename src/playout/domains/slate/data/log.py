@@ -172,7 +172,7 @@ def _times(table: Table, column: str) -> pl.Series:
     cells = table.frame[table.find(column)]
     if cells.dtype.is_temporal():
         cells = cells.to_physical().cast(pl.Float64)
-    elif not (text := table.texts(column).str.strip_chars()).str.contains(r"^\d{4}-\d\d-\d\d").any():
+    elif not (text := table.texts(column).str.strip_chars()).str.contains(r"^\d{4}[-/]\d\d[-/]\d\d").any():
         cells = table.floats(column)
     else:
         moments = {cell: _moment(cell) for cell in text.unique()}
@@ -187,7 +187,7 @@ def _times(table: Table, column: str) -> pl.Series:
 
 def _moment(text: str) -> float | None:
     try:
-        moment = datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(text.replace("/", "-"))
     except ValueError:
         return None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
