@@ -45,7 +45,7 @@ def serving(world: World, run: Path) -> list[list[str]]:
         "a polars frame, best of 1": lambda: reranker.rerank(one, K, best_of=1),
     }
     batches = {
-        "the default best of 3": lambda: reranker.rerank(batch, K),
+        "the default best of 2": lambda: reranker.rerank(batch, K),
         "best of 1": lambda: reranker.rerank(batch, K, best_of=1),
         "best of 20": lambda: reranker.rerank(batch, K, best_of=20),
     }

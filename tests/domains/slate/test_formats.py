@@ -100,6 +100,8 @@ def test_the_ranking_example_has_its_known_size(data, read):
     [
         ("1\t0\tQ\t7\t0\ta\n1\t0\tX\t7\n", "line 2: expected a Yandex query"),
         ("n/a\t0\tQ\t7\t0\ta\n", "line 1: expected a Yandex query"),
+        ("1\t0\tQ\t7\t0\ta\n1\t0\tQ\n", "line 2: expected a Yandex query"),
+        pytest.param("9" * 400 + "\t0\tQ\t7\t0\ta\n", "line 1: expected a Yandex query", id="digits"),
         (MIND + "5\tU1\tyesterday\t\tN1-1\n", "line 5: expected id, user, time"),
         ("1 qid:1 1:0.5\n1 qid:1 2=4\n", "line 2: expected a grade"),
         ("1 1:0.5\n", "log.txt.query should give each query's number of rows"),
@@ -140,6 +142,15 @@ def test_npz_slots_become_item_and_user_columns_and_the_test_list_is_held_out(ke
     ]
     assert "last_click_id" not in first
     assert len(read(name="npz", allow_pickle=True).part("test")) == 2
+
+
+@pytest.mark.parametrize("width", ["0", "1e308", "Infinity", '"wide"'])
+def test_an_npz_width_that_is_no_count_names_its_file(width, read):
+    write_shards()
+    config = Path("npz/conf/npz_config.json")
+    config.write_text(config.read_text().replace('"tags": 2', f'"tags": {width}'))
+    with pytest.raises(InputError, match=r"npz_config\.json: "):
+        read(name="npz", allow_pickle=True)
 
 
 def test_pickles_are_read_only_on_request_and_may_hold_only_arrays(read):

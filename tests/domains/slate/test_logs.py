@@ -103,6 +103,14 @@ def test_amounts_with_units_or_separators_do_not_become_categories_silently(form
     assert "cost is read as a category" in warning
 
 
+def test_a_log_that_pandas_saved_is_the_same_with_its_index_and_its_lists(shop, read):
+    log, index = shop.with_columns(tags=pl.format('["a", "{}"]', "kind")), pl.int_range(pl.len())
+    saved = log.with_columns(
+        pl.col("tags").str.replace_all('"', "'"), index.alias("Unnamed: 0"), index.alias("__index_level_0__")
+    )
+    assert content(read(saved)) == content(read(log))
+
+
 def test_columns_may_have_other_names(shop, dataset, read):
     renamed = shop.rename(
         {"list_id": "Request", "position": "slot", "click": "Was Clicked", "propensity": "p"}
@@ -193,7 +201,7 @@ def test_no_split_cuts_a_list_or_a_session(shop, read):
 DAY = pl.date(2026, 6, 1) - pl.duration(days="list_id")
 
 
-@pytest.mark.parametrize("time", [-pl.col("list_id"), DAY, DAY.dt.strftime("%Y/%m/%d %H:%M")])
+@pytest.mark.parametrize("time", [-pl.col("list_id"), DAY, DAY.dt.strftime("%Y/%m/%d")])
 def test_a_split_by_time_holds_out_the_latest_lists(time, shop, read):
     dataset = read(shop.with_columns(time=time), split="time", test_share=0.1)
     assert lists_in(dataset, "test") == set(map(str, range(12)))

@@ -100,7 +100,7 @@ class SlateConfig(ESConfig, LogConfig):
     select_by: Literal["evaluator", "judge"] = "evaluator"
     """Whose opinion of the dev lists picks the weights to keep."""
     best_of: Count | None = None
-    """Serve the evaluator's pick of this many lists. By default 3, or 1 if the generator is not simply
+    """Serve the evaluator's pick of this many lists. By default 2, or 1 if the generator is not simply
     trained to please it: from logs, or with a remedy."""
     headline: Literal["auto", "judge", "off-policy"] = "auto"
     """Which estimate leads. auto is the doubly robust one if enough logged lists match, else the judge's."""

@@ -39,7 +39,7 @@ from playout.learn.replay import ReplaySettings
 from playout.runtime.errors import InputError
 
 _STEPS, _OTHER_STEPS = {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}, 700
-_ATTEMPTS = 3
+_ATTEMPTS = 2
 _ON_POLICY, _FIRST_ENTROPY = ("rloo", "ppo", "grpo"), 0.05
 _ENOUGH_MATCHES = 200  # the effective sample size from which an off-policy estimate leads
 _MEAN_WEIGHT = (0.8, 1.25)  # it is 1 if the logging policy could have shown every new list

@@ -1,7 +1,5 @@
 """A feature column's cells, as numbers, categories or lists of either."""
 
-import json
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -10,16 +8,19 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from playout.runtime.errors import brief
+from playout.runtime.errors import InputError, brief
+from playout.runtime.json_text import parse_cell
 from playout.runtime.tables import Table
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 Kind = Literal["number", "category", "vector", "bag"]
 """A vector is a list of numbers of one length, and a bag a list of categories."""
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
 _ID = re.compile(r"(.*_)?(id|ids|uuid)")
+_INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|_index_level_\d+_")  # the row numbers that pandas saves
 _ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))\s*")
 _DRESSED = r"^\s*[-+]?\p{Sc}?\s*[-+]?\d[\d.,'\s]*(\p{Sc}|%|\s\p{L}{1,3})?\s*$"  # as $5, 1,200 or 3 kg
 _FEW = 100
@@ -40,6 +41,8 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
     """None is for a column that cannot be a feature, such as a date."""
     cells, categorical = table.frame[name], categorical or bool(_ID.fullmatch(name))
     if cells.dtype.is_temporal() or cells.dtype in (pl.Struct, pl.Binary, pl.Object):
+        return None
+    if _INDEX.fullmatch(name):
         return None
     text = cells.drop_nulls().head(1000).cast(pl.String) if cells.dtype == pl.String else None
     if name in table.nested and text is not None and text.str.starts_with("{").any():
@@ -141,9 +144,9 @@ def _lists(table: Table, name: str) -> list[list[Any] | None]:
     lists = []
     for row, cell in enumerate(table.frame[name].to_list()):
         try:
-            parsed = json.loads(cell) if isinstance(cell, str) else cell
-        except (ValueError, RecursionError):
-            parsed = cell
+            parsed = parse_cell(cell, name) if isinstance(cell, str) else cell
+        except InputError as error:
+            raise table.error(row, str(error)) from None
         flat = isinstance(parsed, list) and not any(isinstance(value, list | dict) for value in parsed)
         if parsed is not None and not flat:
             raise table.error(row, f'{name} should be a JSON list such as ["a", "b"], found {brief(cell)}')

@@ -1,7 +1,6 @@
 """From a log to a run's requests: arranged list by list, split, encoded, and kept in the run's folder."""
 
 import hashlib
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,12 +19,13 @@ from playout.domains.slate.data.requests import TRAINED, Pool, Requests, Side, c
 from playout.domains.slate.data.schema import Features, Schema
 from playout.domains.slate.data.shards import TEST_LIST
 from playout.engine.storage import load_state, save_state
+from playout.runtime import terminal
 from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
 from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import read_table, write_table
 
-logger = logging.getLogger(__name__)
+logger = terminal.logger(__name__)
 
 SPLITS = ("train", "dev", "test")
 _TENSORS, _NAMES = "log.safetensors", "lists.parquet"

@@ -24,6 +24,7 @@ _FIRST_LINES: dict[LogFormat, str] = {
     "letor": r"[-\d.]+\s+(qid:\S+|\d+:[-+\d.])",
 }
 _QUOTED = re.compile(r'(?<![^\t])"([^"\t]*)"(?![^\t])')
+_DIGITS = 40
 _LETOR_ROWS = 10_000  # in a piece
 _LETOR_FEATURES = 10_000
 
@@ -64,6 +65,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line.rstrip()
 
 
+def _is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) <= _DIGITS
+
+
 def _fault(path: Path, number: int, expected: str, line: str) -> InputError:
     return InputError(f"{path}, line {number}: expected {expected}, found {brief(line)}")
 
@@ -78,10 +83,10 @@ def _read_yandex(path: Path, roles: Roles) -> Source:
     day = lists = lost = repeated = 0
     for number, line in _lines(path):
         match line.split("\t"):
-            case [session, "M", date, user] if date.isdecimal():
+            case [session, "M", date, user] if _is_count(date):
                 pages, day = {}, int(date)
-            case [owner, _, "Q" | "T" as kind, *rest] if owner.isdecimal() and len(rest) > 2 + (
-                "," in rest[-1]
+            case [owner, _, "Q" | "T" as kind, *rest] if _is_count(owner) and len(rest) > 2 + (
+                "," in line.rpartition("\t")[2]
             ):
                 if owner != session:
                     session, user, pages = owner, None, {}
@@ -207,6 +212,6 @@ def _groups(path: Path) -> Iterator[str]:
     if not sizes.is_file():
         raise InputError(f"{path} has rows with no qid, so {sizes} should give each query's number of rows")
     for number, line in _lines(sizes):
-        if not line.strip().isdecimal():
+        if not _is_count(line.strip()):
             raise _fault(sizes, number, "a number of rows", line)
         yield from (str(number) for _ in range(int(line)))

@@ -1,6 +1,5 @@
 """A log in memory: what happened in each row, checked, and the row's features."""
 
-import logging
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -16,8 +15,9 @@ from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.source import Roles, Source
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import Table, column_key
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _OPTIONAL = {
     "propensity": ("propensity",),

@@ -4,7 +4,6 @@ A list file names the shards, and `conf/npz_config.json` their slots. For each s
 has the flat values of all its lists, and how many belong to each.
 """
 
-import json
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,9 @@ from numpy.typing import NDArray
 
 from playout.domains.slate.data.source import Roles, Source, table_of
 from playout.runtime import limits
-from playout.runtime.errors import InputError, describe
+from playout.runtime.errors import InputError, brief, describe
+from playout.runtime.json_text import read_json
+from playout.runtime.limits import COLUMNS
 from playout.runtime.pickles import load_pickle
 from playout.runtime.tables import Table
 from playout.runtime.text import open_bytes, read_text
@@ -33,13 +34,16 @@ def read_shards(path: Path, roles: Roles, allow_pickle: bool) -> Source:
     if not shards:
         raise InputError(f"{listing} names no shards")
     source = listing.parent / "conf" / "npz_config.json"
-    text = read_text(source)
+    config = read_json(source)
     try:
-        config = json.loads(text)
         names, embedded = [str(name) for name in config["names"]], list(config["embedding_size"])
         widths = {name: int(width) for name, width in dict(config.get("VarFeatureSize", {})).items()}
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(f"{source}: expected JSON with names and embedding_size ({error!r})") from None
+    if wrong := {name: width for name, width in widths.items() if not 1 <= width <= COLUMNS.most()}:
+        raise InputError(
+            f"{source}: a VarFeatureSize should be 1 to {COLUMNS.most():,}, found {brief(wrong)}"
+        )
     if _LABEL not in names:
         raise InputError(f"{source}: expected a slot named {_LABEL!r} among the names, found {names}")
 
