@@ -1,8 +1,11 @@
 """A tiny run of every kind, as the command that trains it. Each writes its inputs into the current folder."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
+import pytest
 from safetensors import safe_open
 
 from tests.toys import named
@@ -59,6 +62,16 @@ def _slate_online():
     return _slate("online --round-batches 2")
 
 
+def _inline():
+    from examples.inline import write_project
+    from playout.domains import inline
+
+    if not shutil.which("clang-22") and not os.environ.get("PLAYOUT_REQUIRE_CLANG"):
+        pytest.skip("clang-22 is not installed")
+    inline.corpus(*write_project(Path("shop"), parts=2), out="corpus", clang="clang-22")
+    return "inline train corpus --hidden 4 --quantiles 8 --search-steps 1 --directions 2"
+
+
 def _mouselab():
     Path("tree.json").write_text(
         json.dumps({"branching": [2, 1], "levels": [{"values": [-4, 4]}, {"values": [-8, 8]}]})
@@ -68,7 +81,19 @@ def _mouselab():
 
 KINDS = {
     make.__name__[1:].replace("_", "-"): make
-    for make in (_gym, _custom, _es, _passfail, _maze, _text, _text_reward, _slate, _slate_online, _mouselab)
+    for make in (
+        _gym,
+        _custom,
+        _es,
+        _passfail,
+        _maze,
+        _text,
+        _text_reward,
+        _slate,
+        _slate_online,
+        _inline,
+        _mouselab,
+    )
 }
 
 

@@ -42,6 +42,13 @@ def test_evolution_is_the_same_here_on_processes_and_on_a_cluster(scheduler, cli
     assert kinds.outcome("there") == kinds.outcome("here")
 
 
+def test_compiles_are_the_same_on_a_cluster(scheduler, cli):
+    train = kinds.command("inline")
+    cli(*train, "--out", "here")
+    cli(*train, "--out", "there", "--scheduler", scheduler)
+    assert kinds.outcome("there") == kinds.outcome("here")
+
+
 @pytest.mark.parametrize(
     "job",
     [

@@ -1,19 +1,23 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import inline, maze, mouselab, runs, slate, text
-from playout.cli.command import training
-from playout.domains.custom import TaskConfig
-from playout.domains.gym import GymConfig
-from playout.domains.maze import MazeConfig
+from playout.cli import completion, doctor, inline, maze, mouselab, runs, slate, text
+from playout.cli.command import Command, training
+from playout.domains.registry import KINDS, config_type
 
-COMMANDS = {
-    "demo": training("train a maze policy in seconds, with no download", MazeConfig),
-    "gym train": training("train on a Gymnasium environment", GymConfig),
-    "task train": training("train on a task of your own", TaskConfig),
-    **maze.COMMANDS,
-    **text.COMMANDS,
-    **slate.COMMANDS,
-    **inline.COMMANDS,
-    **mouselab.COMMANDS,
-    **runs.COMMANDS,
-}
+
+def training_commands() -> dict[str, Command]:
+    return {kind.command: training(kind.summary, config_type(name)) for name, kind in KINDS.items()}
+
+
+def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
+    """Those that begin with the same word, together."""
+    every = {name: command for table in tables for name, command in table.items()}
+    groups = [name.split()[0] for name in every]
+    return dict(sorted(every.items(), key=lambda item: groups.index(item[0].split()[0])))
+
+
+COMMANDS = _grouped(
+    {"demo": training("train a maze policy in seconds, with no download", config_type("maze"))},
+    training_commands(),
+    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, runs, doctor, completion)),
+)

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from playout.cli.command import Command, training
+from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.domains.inline.config import CorpusConfig, InlineConfig, TuneConfig
+from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.runtime.terminal import printable
 
 
@@ -54,6 +54,5 @@ def _tune(config: TuneConfig, options: _Tune) -> None:
 
 COMMANDS = {
     "inline corpus": Command("collect a C or C++ project's bitcode", CorpusConfig, _Corpus, _corpus),
-    "inline train": training("train an inlining policy for playout-cc", InlineConfig),
     "inline tune": Command("search one project's inlining decisions", TuneConfig, _Tune, _tune),
 }

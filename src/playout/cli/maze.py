@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from playout.cli.command import Command, training
+from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.domains.maze.config import GenerateConfig, MazeConfig
+from playout.domains.maze.config import GenerateConfig
 from playout.runtime.terminal import printable
 
 
@@ -35,5 +35,4 @@ COMMANDS = {
     "maze generate": Command(
         "write random mazes with paths and instructions", GenerateConfig, _Folder, _generate
     ),
-    "maze train": training("train on mazes from pass-or-fail feedback", MazeConfig),
 }

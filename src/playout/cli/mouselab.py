@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from playout.cli.command import Command, TableOptions, training
+from playout.cli.command import Command, TableOptions
 from playout.cli.parsing import Options
 from playout.domains.mouselab import config as settings
 from playout.runtime.errors import require_extra
@@ -178,5 +178,4 @@ COMMANDS = {
     ),
     "mouselab compare": _command("set people's clicks beside a policy's", settings.CompareConfig, _compare),
     "mouselab fit": _command("fit and compare models of people's clicks", settings.FitConfig, _fit),
-    "mouselab train": training("find BMPS weights, or train a network to plan", settings.MouselabConfig),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from playout.runtime.config import checked, read_config
+from playout.runtime.config import check_values, checked, read_config
 from playout.runtime.errors import InputError
 from playout.runtime.terminal import printable
 
@@ -25,7 +25,9 @@ def parse(program: str, config: type, options: type[Options], arguments: list[st
     """Return a checked `config` and `options`."""
     flags = make_dataclass("Flags", [], bases=(options, config), frozen=True, kw_only=True)
     required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
-    path = _config_file(arguments)
+    path, learner = _ahead(arguments)
+    if learner and hasattr(config, "learner"):  # tyro would list the choices, but give no reason
+        check_values(config, {"learner": learner})
     stored = read_config(path, config) if path else {}
     if {"-h", "--help"} & {*arguments}:  # which shows them as the defaults
         stored = {
@@ -59,7 +61,9 @@ def _part(parsed: Any, kind: type) -> Any:
     return kind(**{field.name: getattr(parsed, field.name) for field in fields(kind)})
 
 
-def _config_file(arguments: list[str]) -> Path | None:
+def _ahead(arguments: list[str]) -> tuple[Path | None, str | None]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path, nargs="?")
-    return parser.parse_known_args(arguments)[0].config
+    parser.add_argument("--learner", nargs="?")
+    found = parser.parse_known_args(arguments)[0]
+    return found.config, found.learner

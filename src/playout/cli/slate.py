@@ -7,9 +7,8 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from playout.cli.command import Command, training
+from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.domains.slate import SlateConfig, SlateOnlineConfig
 from playout.runtime.config import Count
 from playout.runtime.terminal import printable
 
@@ -71,7 +70,5 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
 
 
 COMMANDS = {
-    "slate train": training("turn a click log into a list re-ranker, and estimate its lift", SlateConfig),
-    "slate online": training("train a re-ranker in rounds against a simulated user", SlateOnlineConfig),
     "slate rerank": Command("order new candidates with a run's re-ranker", _RerankConfig, _Rerank, _rerank),
 }

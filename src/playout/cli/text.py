@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from playout.cli.command import Command, TableOptions, TrustOptions, training
+from playout.cli.command import Command, TableOptions, TrustOptions
 from playout.cli.parsing import Options
 from playout.cli.printing import print_samples
-from playout.domains.text import RewardConfig, TextConfig, TextSampleConfig, export
+from playout.domains.text import TextSampleConfig, export
 from playout.runtime.terminal import printable
 
 if TYPE_CHECKING:
@@ -64,8 +64,6 @@ def _sample(config: TextSampleConfig, options: _Sample) -> None:
 
 
 COMMANDS = {
-    "text reward": training("fit a reward model to human labels", RewardConfig),
-    "text train": training("tune a language model against a reward", TextConfig),
     "text sample": Command(
         "continue prompts with a language model", TextSampleConfig, _Sample, _sample, shared=True
     ),

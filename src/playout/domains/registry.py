@@ -16,21 +16,50 @@ class Kind(NamedTuple):
     package: str
     """The folder under `domains/`, which is also the name of its extra."""
     config: str
+    command: str
+    """The command that trains it, which has the config's fields as its flags."""
+    summary: str
     module: str = "setup"
     needs: tuple[str, ...] = ()
     """The modules that it takes from its extra."""
 
 
 KINDS = {
-    "custom": Kind("custom", "TaskConfig"),
-    "gym": Kind("gym", "GymConfig", needs=("gymnasium",)),
-    "text": Kind("text", "TextConfig", needs=("transformers",)),
-    "text-reward": Kind("text", "RewardConfig", "reward_setup", needs=("transformers",)),
-    "maze": Kind("maze", "MazeConfig"),
-    "mouselab": Kind("mouselab", "MouselabConfig", "training.setup", needs=("numba", "optuna")),
-    "inline": Kind("inline", "InlineConfig", "training.setup"),
-    "slate": Kind("slate", "SlateConfig"),
-    "slate-online": Kind("slate", "SlateOnlineConfig", module="online"),
+    "custom": Kind("custom", "TaskConfig", "task train", "train on a task of your own"),
+    "gym": Kind("gym", "GymConfig", "gym train", "train on a Gymnasium environment", needs=("gymnasium",)),
+    "text": Kind(
+        "text", "TextConfig", "text train", "tune a language model against a reward", needs=("transformers",)
+    ),
+    "text-reward": Kind(
+        "text",
+        "RewardConfig",
+        "text reward",
+        "fit a reward model to human labels",
+        "reward_setup",
+        needs=("transformers",),
+    ),
+    "maze": Kind("maze", "MazeConfig", "maze train", "train on mazes from pass-or-fail feedback"),
+    "mouselab": Kind(
+        "mouselab",
+        "MouselabConfig",
+        "mouselab train",
+        "find BMPS weights, or train a network to plan",
+        "training.setup",
+        needs=("numba", "optuna"),
+    ),
+    "inline": Kind(
+        "inline", "InlineConfig", "inline train", "train an inlining policy for playout-cc", "training.setup"
+    ),
+    "slate": Kind(
+        "slate", "SlateConfig", "slate train", "turn a click log into a list re-ranker, and estimate its lift"
+    ),
+    "slate-online": Kind(
+        "slate",
+        "SlateOnlineConfig",
+        "slate online",
+        "train a re-ranker in rounds against a simulated user",
+        module="online",
+    ),
 }
 """By the name that a run stores as its domain."""
 

@@ -5,7 +5,7 @@ This module stays free of torch, so that `--help` answers at once.
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from tyro.conf import arg
 
@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     from playout.engine.setup import Setup
     from playout.learn.base import Learner
     from playout.runtime.shards import Where
+
+
+_FAMILIES = {
+    "ppo": ("ppo",),
+    "groups": ("rloo", "grpo"),
+    "values": ("q", "double-q", "sarsa", "mc"),
+    "buffers": ("iml", "raml", "mml", "mapo", "mapox", "merl", "borl", "inverse"),
+    "es": ("es",),
+}
+GRADED = "it keeps the episodes that pass, and here a return is a matter of degree"
+"""The usual reason why the learners with buffers do not suit a task."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +65,17 @@ class RunConfig:
     threads: Natural = 1
     """CPU threads, or 0 for all. Small networks are fastest on one."""
 
+    _unsuited: ClassVar[dict[str, str]] = {}
+    """Why a family of learners is not on offer. The key * stands for all the others."""
+
     def _code(self) -> dict[str, str]:
         """The fields whose values name Python code to import."""
         return {}
+
+    @classmethod
+    def _why_not(cls, learner: object) -> str | None:
+        family = next((name for name, members in _FAMILIES.items() if learner in members), None)
+        return family and cls._unsuited.get(family, cls._unsuited.get("*"))
 
     def _files(self) -> tuple[str, ...]:
         """The fields that may name a file which opening the run reads again. A cluster is sent those."""

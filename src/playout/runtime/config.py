@@ -54,6 +54,11 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
             checked[key] = pydantic.TypeAdapter(hints[key], config=rules).validate_json(as_json)
         except pydantic.ValidationError as error:
             expected = error.errors()[0]["msg"].removeprefix("Input ")
+            if key == "learner" and (reason := getattr(kind, "_why_not", lambda _: None)(value)):
+                offered = expected.removeprefix("should be ")
+                raise InputError(
+                    f"{where}{value} does not suit this task: {reason}. Use one of {offered}."
+                ) from None
             raise InputError(f"{where}{key} {expected}, found {brief(value)}") from None
         except (ValueError, RecursionError):
             raise InputError(f"{where}{key} is too large or too deeply nested for a setting") from None

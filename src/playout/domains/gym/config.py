@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
@@ -27,6 +27,10 @@ class GymConfig(ESConfig, QConfig):
     learner: Literal["ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es"] = "ppo"
     batch_size: Count = 16
     eval_every: Count = 5
+
+    _unsuited: ClassVar[dict[str, str]] = {
+        "buffers": "it replays a problem's solutions, and here each seed is met only once"
+    }
 
     def _code(self) -> dict[str, str]:
         return {"env_id": self.env_id} if ":" in self.env_id else {}

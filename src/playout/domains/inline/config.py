@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
@@ -81,6 +81,8 @@ class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
     --steps counts the updates of evolution strategies.
     """
 
+    learner: Literal["es"] = "es"
+    """How the policy is improved after the search."""
     network: Literal["compact", "reference"] = "compact"
     """compact corrects a prior that agrees with clang. reference is MLGO's, and begins by cloning clang."""
     hidden: Annotated[tuple[Count, ...] | None, arg(metavar="WIDTH [WIDTH ...]")] = None
@@ -97,3 +99,5 @@ class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
     """Updates between checkpoints."""
     device: str = "cpu"
     """A torch device. The time goes to compiling, so a GPU gains nothing."""
+
+    _unsuited: ClassVar[dict[str, str]] = {"*": "an episode is a run of clang, which only returns a size"}

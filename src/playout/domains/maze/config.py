@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Interval
 
@@ -70,6 +70,10 @@ class MazeConfig(Recipe, ESConfig, BufferConfig):
     """The same for the dev mazes, which only merl learns from. By default all, unless --paths is none."""
     scorer: Path | None = None
     """Keep only each training maze's top paths under this auxiliary reward: a run, or a JSON file."""
+
+    _unsuited: ClassVar[dict[str, str]] = {
+        "*": "its policy sees nothing after the instruction, so it has no states to give values to"
+    }
 
     def _tokens(self) -> int:
         return self.tokens or max(self.vocabulary)

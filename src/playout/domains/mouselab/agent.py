@@ -1,6 +1,5 @@
 """A policy in an environment: where the kernels meet the rest of the package."""
 
-import os
 import threading
 from contextlib import AbstractContextManager
 from decimal import Decimal
@@ -20,6 +19,7 @@ from playout.domains.mouselab.kernels.sweep import sweep
 from playout.domains.mouselab.policies import NAMED, Policy
 from playout.domains.mouselab.reduction import Reduction, smallest, unreduced
 from playout.runtime.errors import InputError
+from playout.runtime.machine import memory_bytes
 from playout.runtime.terminal import Advance, progress
 
 _STRIDE = 2**20
@@ -58,7 +58,7 @@ class Agent:
     ) -> None:
         self.env, self.policy, self.show_progress = env, policy, show_progress
         self.beliefs = env.blank() if beliefs is None else beliefs
-        self.memory = memory * 1e9 if memory else _machine_memory() / 2
+        self.memory = memory * 1e9 if memory else memory_bytes() / 2
         self.rules = rules_of(env)
         informed = {"vpi_action", "vpi_full"} & policy.named.keys()
         self._grid = grid_of(env) if informed else (np.zeros(0), np.zeros((0, 0, 0), np.uint32))
@@ -223,7 +223,3 @@ def _hashed(size: int) -> Values:
 def _int16(array: Array) -> Array:
     """The one layout that the kernels are compiled for."""
     return np.require(array, np.int16, ["C", "W"])
-
-
-def _machine_memory() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16e9

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.engine.config import WorkersConfig
+from playout.engine import q_config
+from playout.engine.config import GRADED, WorkersConfig
 from playout.engine.es_config import ESConfig
 from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
 
@@ -169,10 +170,10 @@ class FitConfig(_Random, ExactConfig, _People):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MouselabConfig(ESConfig, EnvConfig):
+class MouselabConfig(ESConfig, q_config.QConfig, EnvConfig):
     """Find BMPS weights by Bayesian search, or train a network on the same task."""
 
-    learner: Literal["bayes", "ppo", "rloo", "grpo", "es"] = "bayes"
+    learner: Literal["bayes", "ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es"] = "bayes"
     """bayes searches for BMPS weights, trying one set in each update. The others train a network."""
     batch_size: Count | None = None  # type: ignore[assignment]
     """Problems in each update. By default, 100,000 for bayes and 512 for a network."""
@@ -189,11 +190,14 @@ class MouselabConfig(ESConfig, EnvConfig):
     width: Count | None = None
     """Units in each of the network's two hidden layers (not bayes)."""
 
+    _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
+
     def _learners(self) -> dict[str, dict[str, Any]]:
         network = {"steps": 100, "batch_size": 512, "width": 128}
         gradient = {
             name: settings | network for name, settings in super()._learners().items() if name != "mml"
         }
-        gradient["ppo"] |= {"gamma": 1.0}
+        for settings in gradient.values():
+            settings |= {"gamma": 1.0} if "gamma" in settings else {}
         search = {"steps": 60, "batch_size": 100_000, "form": "stop", "objective": "return"}
         return {"bayes": search | dict.fromkeys(["data", "trials", "block"]), **gradient}

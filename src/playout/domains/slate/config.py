@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
+from playout.engine.config import GRADED
 from playout.engine.es_config import ESConfig
 from playout.engine.q_config import Q_LEARNERS, QConfig
 from playout.runtime.config import Count, NonNegative
@@ -108,6 +109,8 @@ class SlateConfig(ESConfig, LogConfig):
     eval_every: Count = 50
     checkpoint_every: Count = 50
 
+    _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
+
     def _learners(self) -> dict[str, dict[str, Any]]:
         general = super()._learners()
         group = general["rloo"] | _POLICY | {"samples_per_problem": 4}
@@ -139,6 +142,11 @@ class SlateOnlineConfig(LogConfig):
     batch_size: Count = 256
     eval_every: Count = 1
     checkpoint_every: Count = 1
+
+    _unsuited: ClassVar[dict[str, str]] = {
+        "buffers": GRADED,
+        "*": "the rounds learn from lists that another policy showed, which it cannot; see slate train",
+    }
 
     def _learners(self) -> dict[str, dict[str, Any]]:
         shared = {"learning_rate": 5e-3, "epsilon": 0.1}

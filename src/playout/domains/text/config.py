@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.config import LearnConfig, PlayConfig, RunConfig
+from playout.engine.config import GRADED, LearnConfig, PlayConfig, RunConfig
 from playout.runtime.config import Count, Natural, NonNegative, Positive
 from playout.runtime.objects import names_object
 
@@ -114,6 +114,12 @@ class TextConfig(LearnConfig):
     """Run the code that comes with the models, if they have any."""
     eval_every: Count = 25
     threads: Natural = 0
+
+    _unsuited: ClassVar[dict[str, str]] = {
+        "buffers": GRADED,
+        "values": "it would turn the model's logits into action values, and leave no language model",
+        "es": "it needs many episodes for each weight, and a language model has too many weights",
+    }
 
     def _code(self) -> dict[str, str]:
         named = {"model": self.model, "reward": self.reward}

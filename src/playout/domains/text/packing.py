@@ -6,7 +6,6 @@ goes on rearranging those for the kernel. For frozen weights that is done once, 
 of a second copy of them in memory.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+from playout.runtime.machine import memory_bytes
 
 _ROWS = 32  # the batch size that the layout is tuned for; any other works too
 _TILE, ROW_STEP = 512, 16
@@ -130,4 +131,4 @@ def _suits(matrix: Tensor) -> bool:
 
 def _has_room(model: nn.Module) -> bool:
     size = sum(weight.nbytes for weight in model.parameters())
-    return hasattr(os, "sysconf") and 3 * size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 3 * size < memory_bytes()

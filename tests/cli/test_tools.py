@@ -1,0 +1,104 @@
+import json
+import re
+import subprocess
+import tomllib
+from collections import defaultdict
+from dataclasses import fields
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+import torch
+
+import playout
+from playout.cli import doctor
+from playout.cli.commands import COMMANDS
+from playout.cli.completion import _parts
+from tests.toys import ROOT
+
+
+def test_the_doctor_gives_the_versions_in_use(cli):
+    found = json.loads(cli("doctor", "--json").out)
+    assert (found["playout"], found["packages"]["torch"]) == (playout.__version__, torch.__version__)
+    assert cli("--version").out == f"playout {playout.__version__}\n"
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {extra: {*names} for extra, names in found["extras"].items()} == {
+        extra: {re.split("[<>=]", line)[0] for line in lines}
+        for extra, lines in declared.items()
+        if extra not in ("dev", "bench")
+    }
+
+
+def test_the_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):
+    monkeypatch.setitem(doctor._EXTRAS, "gym", ["no-such-package"])
+    monkeypatch.setenv("PLAYOUT_CLANG", "no-such-clang")
+    said = cli("doctor").out
+    assert "no-such-package is missing: pip install '.[gym]'" in said
+    assert "no-such-clang" in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("mou", ["mouselab"]),
+        ("slate r", ["rerank"]),
+        ("gym train --learning", ["--learning-rate"]),
+        ("maze train --learner ma", ["mapo", "mapox"]),
+        ("eval cl", ["clicks.sh"]),
+    ],
+)
+def test_bash_completes(cli, typed, offered):
+    Path("clicks.sh").write_text(cli("completion", "bash").out)
+    script = (
+        f". ./clicks.sh; COMP_WORDS=(playout {typed}); COMP_CWORD={len(typed.split())}; "
+        '_shtab_playout; echo "${COMPREPLY[@]}"'
+    )
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout.split() == offered
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    kinds = defaultdict(set)
+    for command in COMMANDS.values():
+        for settings in (command.config, command.options):
+            hints = get_type_hints(settings)
+            for field in fields(settings):
+                parts = {x if isinstance(x, type) else type(x) for x in _parts(hints[field.name])}
+                kinds[field.name].add(
+                    frozenset(str if x is Path else x for x in parts - {type(None), type(...)})
+                )
+    assert {name for name, found in kinds.items() if len(found) > 1} == {"trials"}  # the manual says why
+
+
+SIXTH = '''
+from dataclasses import dataclass
+from playout.engine.config import LearnConfig
+
+@dataclass(frozen=True, kw_only=True)
+class ClimbConfig(LearnConfig):
+    """Climb a ladder."""
+'''
+SIXTH_SETUP = """
+from dataclasses import replace
+from tests.toys import Recurrent, climb
+
+def prepare(config, data):
+    return config._resolved(steps=2)
+
+def build(config, data):
+    return replace(climb(), policy=Recurrent())
+"""
+
+
+def test_a_new_domain_is_one_folder_and_one_line(cli, monkeypatch):
+    from playout import domains
+    from playout.cli.commands import training_commands
+    from playout.domains.registry import KINDS, Kind
+
+    Path("ladder").mkdir()
+    Path("ladder/__init__.py").write_text(SIXTH)
+    Path("ladder/setup.py").write_text(SIXTH_SETUP)
+    monkeypatch.setattr(domains, "__path__", [*domains.__path__, str(Path.cwd())])
+    monkeypatch.setitem(KINDS, "ladder", Kind("ladder", "ClimbConfig", "ladder train", "climb a ladder"))
+    monkeypatch.setitem(COMMANDS, "ladder train", training_commands()["ladder train"])
+    cli("ladder", "train", "--out", "run")
+    assert json.loads(cli("eval", "run", "--json").out)["episodes"] == 3
