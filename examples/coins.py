@@ -1,8 +1,15 @@
-"""Pay an amount exactly, in at most eight coins. Run: playout task train examples/coins.py:setup"""
+"""A task of your own: pay an amount exactly, in at most eight coins.
+
+Run `playout task train examples/coins.py:setup`, or `python examples/coins.py [STEPS]`.
+"""
+
+import sys
 
 import torch
 
+import playout
 from playout import Episodes, Setup, Step
+from playout.domains.custom import TaskConfig
 
 COINS = torch.tensor([1, 4, 7, 13, 28, 52])
 
@@ -34,3 +41,8 @@ def setup() -> Setup:
     amounts = 1 + torch.randperm(200, generator=torch.Generator().manual_seed(0))
     train, dev, test = amounts.split([120, 30, 50])
     return Setup(task=PayExactly(), train=train, dev=dev, test=test, show=show)
+
+
+if __name__ == "__main__":
+    steps = int(sys.argv[1]) if sys.argv[1:] else None
+    print(playout.train(TaskConfig(task=f"{__file__}:setup", steps=steps), progress=True).evaluate())

@@ -5,8 +5,11 @@ Run: playout task train examples/programs.py:task
 """
 
 import random
+import sys
 
+import playout
 from playout import PassFail
+from playout.domains.custom import TaskConfig
 
 # A program is up to two steps, then an ending. Each has its code, and the ways a question can put it.
 STEPS = {
@@ -72,3 +75,8 @@ def task() -> PassFail:
         features=features,
         gold=lambda problem: problem.get("program"),
     )
+
+
+if __name__ == "__main__":
+    steps = int(sys.argv[1]) if sys.argv[1:] else None
+    print(playout.train(TaskConfig(task=f"{__file__}:task", steps=steps), progress=True).evaluate())
