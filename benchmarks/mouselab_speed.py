@@ -1,13 +1,11 @@
 """Mouselab's rollouts, exact solves and whole commands, beside plain Python. It takes about three minutes.
 
-The commands on people's data need PLAYOUT_DATA. Peak memory is read from /proc, so it needs Linux.
+The commands on people's data need PLAYOUT_DATA.
 """
 
 import json
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import chdir
@@ -15,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from _process import measure
 from _timing import median_seconds, print_table
 from mouselab_reference import Reference
 
@@ -32,20 +31,10 @@ PUBLISHED_WEIGHTS = [
     0.4801496874057138,
 ]
 EPISODES = 5_000_000
-MEASURED = """
-import sys
-from playout.cli.main import main
-assert main(sys.argv[1:]) == 0
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
-"""
 
 
 def command(*arguments):
-    """Wall seconds and peak MB of `playout mouselab ...` in a process of its own."""
-    start, variables = time.perf_counter(), os.environ | {"NUMBA_CACHE_DIR": "cache"}
-    line = [sys.executable, "-c", MEASURED, "mouselab", *map(str, arguments)]
-    printed = subprocess.run(line, env=variables, capture_output=True, text=True, check=True).stdout
-    return time.perf_counter() - start, int(printed.split()[-1]) * 1024 / 1e6
+    return measure("mouselab", *arguments, NUMBA_CACHE_DIR="cache")
 
 
 def rollouts():
