@@ -29,13 +29,14 @@ SEEDS = range(3)
 
 
 def on_each_seed(measure: Callable[..., dict], cases: Iterable[tuple]) -> Iterator[tuple[tuple, dict]]:
-    """Each case, with each figure of `measure(*case, seed)` by seed. Two run at a time, on a core each."""
+    """Each case, with the figures that `measure(*case, seed)` gives on every seed. Two run at a time."""
     os.environ |= {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         runs = {case: [pool.submit(measure, *case, seed) for seed in SEEDS] for case in cases}
         for case, futures in runs.items():
             results = [future.result() for future in futures]
-            yield case, {key: [result[key] for result in results] for key in results[0]}
+            shared = (key for key in results[0] if all(key in result for result in results))
+            yield case, {key: [result[key] for result in results] for key in shared}
 
 
 def each(values: Iterable[float], form: str = ".3f") -> str:

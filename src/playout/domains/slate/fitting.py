@@ -47,7 +47,7 @@ def fit_clicks(
     """`dev` selects the weights, each calibrated on `train`. `test` is only for the curves."""
 
     def check() -> Evaluation:
-        usual = _on(model, _some(train, _CALIBRATED_ROWS // schema.k)).logged()
+        usual = _on(model, _some(train, math.ceil(_CALIBRATED_ROWS / train.shown.double().mean()))).logged()
         model.calibrate(usual, float(_rates(schema, usual).sum()))
         found = prediction_metrics(model, schema, _some(test))
         curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}

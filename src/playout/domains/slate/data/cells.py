@@ -69,11 +69,12 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
 
 
 def _are_codes(cells: pl.Series) -> bool:
-    """Whether these are whole numbers, some with leading zeros or more digits than a measurement has."""
+    """Whether these are whole numbers, some with leading zeros or most with more digits than a measurement has."""
     if not (cells.dtype == pl.String or cells.dtype.is_integer()):
         return False
     text = cells.drop_nulls().head(1000).cast(pl.String).str.strip_chars()
-    return text.str.contains(r"^(0\d+|-?\d{17,})$").any() and text.str.contains(r"^(-?\d+|\D*)$").all()
+    long = 2 * text.str.contains(r"^-?\d{17,}$").sum() > len(text)
+    return (long or text.str.contains(r"^0\d+$").any()) and text.str.contains(r"^(-?\d+|\D*)$").all()
 
 
 def exact_texts(table: Table, name: str, optional: bool) -> pl.Series:
