@@ -69,7 +69,7 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
 
 
 def _are_codes(cells: pl.Series) -> bool:
-    """Whether these are whole numbers, some with leading zeros or most with more digits than a measurement has."""
+    """Whether these are whole numbers, some with leading zeros or most too long for a measurement."""
     if not (cells.dtype == pl.String or cells.dtype.is_integer()):
         return False
     text = cells.drop_nulls().head(1000).cast(pl.String).str.strip_chars()
