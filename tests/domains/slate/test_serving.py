@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import playout
 from examples.slate import click_log
 from playout import InputError
 from playout.core.context import seeded_globals
@@ -97,6 +98,13 @@ def test_candidates_that_are_alike_keep_their_order_alone_and_in_a_batch(reranke
         assert reranker.rerank(rows, 4, best_of=1)["rank"][:7].to_list() == [1, 2, 3, 4, None, None, None]
 
 
+def test_a_stored_run_with_no_first_entropy_goes_on_with_a_constant_bonus():
+    shutil.copytree(STORED / "0.1-slate", "run")
+    playout.resume("run", steps=6)
+    assert "first_entropy" not in Path("run/config.toml").read_text()
+    assert "entropy_weight" not in Path("run/metrics.jsonl").read_text()
+
+
 def test_a_large_batch_is_ranked_in_parts_to_the_same_result(reranker, monkeypatch):
     whole = reranker.rerank(CANDIDATES)
     monkeypatch.setattr("playout.domains.slate.serving._ROWS", 20)
@@ -152,7 +160,7 @@ def test_the_command_gives_back_every_cell_from_one_copied_file(out, trained, re
     assert reranker.rerank(rows, 3).columns[-4:] == ["input_score", "code", "rank", "score"]
 
 
-@pytest.mark.parametrize("name", ["0.1-slate", "0.1-slate-online"])
+@pytest.mark.parametrize("name", ["0.1-slate", "0.1-slate-online", "0.1-slate-curves"])
 def test_a_stored_reranker_ranks_as_it_did(name):
     expected = pl.read_csv(STORED / name / "ranked.csv")
     for rows in (expected, *expected.partition_by("list_id")):
