@@ -38,11 +38,11 @@ def training(world: World, lists: int, folder: Path) -> list[str]:
 def serving(world: World, run: Path) -> list[list[str]]:
     reranker, batch = slate.load(run), world.table(world.requests["test"])
     one, count = batch.head(CANDIDATES), len(batch) // CANDIDATES
-    records = one.to_dicts()
+    records, columns = one.to_dicts(), one.to_dict(as_series=False)
     single = {
         "a polars frame": lambda: reranker.rerank(one, K),
         "a list of dicts": lambda: reranker.rerank(records, K),
-        "a polars frame, best of 1": lambda: reranker.rerank(one, K, best_of=1),
+        "a dict of columns": lambda: reranker.rerank(columns, K),
     }
     batches = {
         "the default best of 2": lambda: reranker.rerank(batch, K),

@@ -15,7 +15,7 @@ from playout.core.context import seeded_globals
 from playout.domains import slate
 from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.models.single import Single
-from playout.domains.slate.serving import Reranker, _modules
+from playout.domains.slate.serving import Reranker, _as_frame, _modules
 
 CANDIDATES = click_log(12, seed=1).drop("position", "click", "propensity")
 STORED = Path(__file__).parents[2] / "stored"
@@ -116,6 +116,18 @@ def test_any_kind_of_table_and_any_spelling_gives_the_same_ranks(reranker):
     floats = CANDIDATES.cast({"item_id": pl.Float64, "price": pl.Float32, "kind": pl.Categorical})
     for given_as in (CANDIDATES.to_dicts(), CANDIDATES.to_dict(as_series=False), text, floats):
         assert reranker.rerank(given_as)["rank"].equals(reranker.rerank(CANDIDATES)["rank"])
+
+
+NUMBERS, TEXTS = st.integers(-(2**63), 2**64 - 1) | st.floats(allow_nan=False), st.text(max_size=2)
+COLUMNS = st.one_of(
+    st.tuples(*[st.none() | cells] * 3).map(list) for cells in (NUMBERS, TEXTS, NUMBERS | TEXTS)
+)
+
+
+@given(st.dictionaries(st.sampled_from("abc"), COLUMNS))
+def test_a_small_dict_of_columns_becomes_the_frame_that_polars_would_make(columns):
+    found, expected = _as_frame(columns), pl.DataFrame(columns, strict=False)
+    assert (found.schema, found.rows()) == (expected.schema, expected.rows())
 
 
 def test_new_items_new_kinds_and_gaps_are_ranked_by_what_is_known(reranker):

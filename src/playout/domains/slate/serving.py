@@ -1,7 +1,7 @@
 """The re-ranker that a service loads: one file, one object, one method."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, 
 
 _FILE = "reranker.safetensors"
 _ROWS = 10_000  # candidates ranked at once
+_FEW = 50
 
 
 class Reranker:
@@ -175,11 +176,28 @@ def _as_frame(candidates: Candidates) -> pl.DataFrame:
             candidates = candidates.astype(object).where(~candidates.isna(), None).to_dict("list")  # type: ignore[union-attr]
         if isinstance(candidates, str | os.PathLike):
             raise TypeError("a path")
+        if isinstance(candidates, Mapping) and _are_short_and_plain(columns := candidates.values()):
+            candidates = [dict(zip(candidates, row, strict=True)) for row in zip(*columns, strict=True)]
         return pl.DataFrame(candidates, strict=False, infer_schema_length=None)
     except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise InputError(
             f"candidates should be a data frame, a dict of columns or a list of dicts ({describe(error)})"
         ) from None
+
+
+def _are_short_and_plain(columns: Collection[Any]) -> bool:
+    """Whether polars makes the same of their rows, which it takes in one call and not one a column."""
+    if any(type(cells) is not list for cells in columns):
+        return False
+    sizes = set(map(len, columns))
+    return len(sizes) == 1 and 0 < min(sizes) <= _FEW and all(map(_is_plain, columns))
+
+
+def _is_plain(cells: list[Any]) -> bool:
+    types = set(map(type, cells)) - {type(None)}
+    if int in types:
+        return types <= {int, float} and all(abs(cell or 0) < 2**63 for cell in cells)
+    return types <= {float} or types == {str}
 
 
 def _modules(networks: Networks) -> nn.Module:
