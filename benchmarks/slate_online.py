@@ -12,6 +12,7 @@ import playout
 from playout.domains.slate import SlateOnlineConfig
 
 LEARNERS = ("supervised", "q", "sarsa", "mc", "mbcal")
+ROUNDS = 5
 world = cache(World)
 
 
@@ -37,7 +38,7 @@ def measure(learner: str, seed: int) -> dict[str, float]:
                 "learner": learner,
                 "from_logs": from_logs,
                 "seed": seed,
-                "steps": 10,
+                "steps": ROUNDS,
                 "device": "cpu",
             }
             run = playout.train(
@@ -54,4 +55,4 @@ if __name__ == "__main__":
         [*case, *(f"{np.mean(x):.3f} ± {np.std(x, ddof=1):.3f}" for x in found.values())]
         for case, found in results
     )
-    print_table("True clicks a list after 10 rounds", ["Learner", *results[0][1]], rows)
+    print_table(f"True clicks a list after {ROUNDS} rounds", ["Learner", *results[0][1]], rows)
