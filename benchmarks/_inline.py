@@ -7,14 +7,19 @@ the folder INLINE_WORK, by default `runs/inline-benchmarks`.
 import os
 import shutil
 import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from playout.domains.inline.collecting import make_corpus
+from playout.domains.inline.compiler.elf import Elf, Size
 from playout.domains.inline.config import CorpusConfig
 
 WORK = Path(os.environ.get("INLINE_WORK", "runs/inline-benchmarks")).absolute()
 CC, CXX = "clang-22", "clang++-22"
+LAUNCHER = shutil.which("playout-cc") or str(Path(sys.executable).with_name("playout-cc"))
+PLAYOUT = [sys.executable, "-m", "playout"]
 WORKERS = int(os.environ.get("INLINE_WORKERS", "2"))
 
 
@@ -28,8 +33,9 @@ class Project(NamedTuple):
     exclude: tuple[str, ...] = ()
     prepare: str = ""
     """A command to run in its sources first."""
-    program: str = ""
-    """What it links, within its build folder."""
+    programs: str = ""
+    """What it links, as a pattern within its build folder."""
+    target: str = "all"
 
 
 TRAINING = {
@@ -59,6 +65,22 @@ TRAINING = {
 }
 """The shipped policy learns from these, and every setting was chosen on them."""
 
+UNSEEN = {
+    "googletest": Project("googletest", "-Dgtest_build_samples=ON", programs="googletest/sample*_unittest"),
+    "jsoncpp": Project(
+        "libjsoncpp",
+        "-DBUILD_SHARED_LIBS=OFF -DBUILD_OBJECT_LIBS=OFF -DJSONCPP_WITH_POST_BUILD_UNITTEST=OFF",
+        programs="bin/jsontestrunner_exe",
+        target="jsontestrunner_exe",
+    ),
+    "ninja": Project("ninja-build", "-DBUILD_TESTING=OFF", programs="ninja"),
+    "tinyxml2": Project("tinyxml2", "-Dtinyxml2_BUILD_TESTING=ON", programs="xmltest"),
+    "yaml-cpp": Project(
+        "yaml-cpp", "-DYAML_CPP_BUILD_TESTS=OFF", programs="util/parse", target="yaml-cpp-parse"
+    ),
+}
+"""Only ever measured."""
+
 
 def source(project: Project) -> Path:
     folder = WORK / "src" / project.package
@@ -86,6 +108,25 @@ def configure(project: Project, build: Path, *options: str) -> Path:
     return build
 
 
+def build(name: str, folder: Path, policy: Path | str | None) -> float:
+    """Build an unseen project through playout-cc, or plainly if `policy` is None, and return the seconds."""
+    launchers = [f"-DCMAKE_{language}_COMPILER_LAUNCHER={LAUNCHER}" for language in ("C", "CXX")]
+    configure(UNSEEN[name], folder, *launchers * (policy is not None))
+    began = time.perf_counter()
+    printed = call(["env", f"PLAYOUT_POLICY={policy}", "ninja", f"-j{WORKERS}", UNSEEN[name].target], folder)
+    assert "playout-cc:" not in printed, printed
+    return time.perf_counter() - began
+
+
+def size(*files: Path) -> Size:
+    sizes = [Elf(file.read_bytes()).size() for file in files]
+    return Size(sum(each.text for each in sizes), sum(each.code for each in sizes))
+
+
+def changes(before: Size, after: Size) -> list[str]:
+    return [f"{old:,} → {new:,} ({new / old - 1:+.1%})" for old, new in zip(before, after, strict=True)]
+
+
 def corpus(name: str, project: Project) -> Path:
     out = WORK / "corpora" / name
     if not (out / "corpus.json").exists():
@@ -104,6 +145,14 @@ def corpus(name: str, project: Project) -> Path:
             out,
         )
     return out
+
+
+def training_corpus() -> Path:
+    """All the training projects, with some of their modules held out to select the policy."""
+    if not (WORK / "training" / "corpus.json").exists():
+        sources = tuple(corpus(name, project) for name, project in TRAINING.items())
+        make_corpus(CorpusConfig(sources=sources, split="module", test_share=0), WORK / "training")
+    return WORK / "training"
 
 
 def call(command: list[object], folder: Path | None = None) -> str:
