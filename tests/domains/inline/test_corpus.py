@@ -42,6 +42,14 @@ def test_both_forms_of_entry_give_the_bitcode_of_the_builds_own_object(sources, 
         assert module.text == text_of("a b/own.o")
 
 
+def test_c_stays_c_whatever_the_first_entrys_compiler():
+    Path("a.c").write_text("int class;")
+    Path("b.c").write_text("class B {} b;")
+    pairs = (("clang++-22", "b.c"), ("clang-22", "a.c"))
+    records = [{"directory": ".", "file": name, "arguments": [compiler, name]} for compiler, name in pairs]
+    assert inline.corpus(database(records), out="corpus")["module"].to_list() == ["b.c", "a.c"]
+
+
 def test_a_source_that_fails_or_hangs_is_named_and_the_others_go_on(cli, sources):
     Path("bad.c").write_text("int f( {")
     Path("slow.c").write_text("")
@@ -98,6 +106,8 @@ def test_the_split_holds_out_modules_or_whole_projects(projects, counts):
         ("[{", "is not valid JSON"),
         ("{}", "expected a list of compile commands, found {}"),
         ("[]", "has no command that compiles"),
+        ("[" * 200, "nested"),
+        ('[{"directory": ".", "file": "a.c", "command": "cc \\u0000"}]', "entry 1: expected text"),
         ("[3]", "entry 1: expected an object, found 3"),
         ('[{"file": "a.c"}]', "entry 1: expected a path as directory, found None"),
         ('[{"directory": ".", "file": "a.c", "arguments": [1]}]', "entry 1: expected a command"),

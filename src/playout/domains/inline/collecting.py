@@ -33,7 +33,7 @@ from playout.runtime.files import (
 )
 from playout.runtime.seeds import derive_seed
 from playout.runtime.shards import map_shards
-from playout.runtime.terminal import logger, progress
+from playout.runtime.terminal import logger, printable, progress
 
 log = logger(__name__)
 
@@ -97,7 +97,7 @@ def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus]]
             home = _home(kept)
             name = (home.parent if home.name in ("src", "source", "lib") else home).name or "project"
             name = config.project or (f"{name}-{len(projects) + 1}" if name in projects else name)
-            projects.setdefault(name, []).extend(kept)
+            projects.setdefault(printable(name), []).extend(kept)
     if not projects and not corpora:
         raise InputError("there is nothing to compile; expected source files, or a compile_commands.json")
     return projects, corpora
@@ -140,7 +140,7 @@ def _compile(
     made = map_shards(work, [entry for _, entry in entries], seed=0, workers=config.workers)
     with progress("compiling", len(entries), shown=shown) as advance:
         for done, (fields, (project, entry)) in enumerate(zip(made, entries, strict=True), 1):
-            name = str(entry.source.relative_to(homes[project]))
+            name = printable(str(entry.source.relative_to(homes[project])))
             if isinstance(fields, CompileError):
                 log.warning("%s is left out: %s", entry.source, fields)
             else:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from playout.domains.inline.compiler.flags import Source, parse, words
+from playout.domains.inline.compiler.flags import Command, Source, parse, words
+from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
 from playout.runtime.text import read_text
 
@@ -27,8 +28,10 @@ class Entry(NamedTuple):
 
 def read_database(path: Path, flags: Sequence[str]) -> list[Entry]:
     """Its C and C++ entries, with `flags` added."""
+    text = read_text(path)
+    limits.check_lists(text, path)
     try:
-        records = json.loads(read_text(path))
+        records = json.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(records, list):
@@ -58,9 +61,7 @@ def read_sources(paths: Sequence[Path], flags: Sequence[str]) -> list[Entry]:
                 f"{path}: expected a C or C++ source file, a {DATABASE} or a corpus. "
                 'If it is source under another name, add --flags="-x c" or --flags="-x c++".'
             )
-        entries.append(
-            Entry(path.absolute(), str(Path.cwd()), "", [*words(command.for_bitcode()), *source.words])
-        )
+        entries.append(Entry(_normal(path.absolute()), str(Path.cwd()), "", _arguments("", command, source)))
     return entries
 
 
@@ -74,15 +75,22 @@ def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
     line = shlex.split(line) if isinstance(line, str) else line
     if not (isinstance(line, list) and line and all(isinstance(word, str) for word in line)):
         raise ValueError(f"expected a command, or a list of strings as arguments, found {brief(line)}")
+    if "\0" in "".join([record["directory"], record["file"], *line]):
+        raise ValueError("expected text, found a null character")
     while len(line) > 1 and Path(line[0]).name in _LAUNCHERS:
         line = line[1:]
     folder = home / record["directory"]
     command, file = parse([*line[1:], *flags], str(folder)), _normal(folder / record["file"])
     named = [each for each in command.sources if _normal(folder / each.path) == file] or command.sources
     if named and named[0].is_c_family:
-        mode = ["--driver-mode=g++"] * ("++" in Path(line[0]).name)
         compiler = str(folder / line[0]) if "/" in line[0] else line[0]
-        yield Entry(file, str(folder), compiler, [*mode, *words(command.for_bitcode()), *named[0].words])
+        yield Entry(file, str(folder), compiler, _arguments(compiler, command, named[0]))
+
+
+def _arguments(compiler: str, command: Command, source: Source) -> list[str]:
+    """One clang serves all entries, so it is told whether to read a .c file as clang++ would."""
+    mode = "g++" if "++" in Path(compiler).name else "gcc"
+    return [f"--driver-mode={mode}", *words(command.for_bitcode()), *source.words]
 
 
 def _normal(path: Path) -> Path:

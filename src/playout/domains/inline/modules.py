@@ -94,10 +94,11 @@ class Corpus:
         for module in self.modules:
             source, target = (bitcode_path(each, module.digest) for each in (self.path, folder))
             if source.is_file() and not target.exists():
-                with atomic(target) as scratch:
-                    try:
-                        os.link(source, scratch)
-                    except OSError:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(source, target)
+                except OSError:
+                    with atomic(target) as scratch:
                         shutil.copyfile(source, scratch)
 
 

@@ -4,10 +4,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from playout.domains.inline.compiler.channel import Advisor
 from playout.domains.inline.compiler.clang import Clang
@@ -28,7 +30,7 @@ _LINK = [
     "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,--noinhibit-exec",
     "-Wl,--eh-frame-hdr,--build-id=none,--entry=0",
 ]
-METRICS = {
+_METRICS = {
     "linked_text": "linked text",
     "linked_code": "linked machine code",
     "text": "object text",
@@ -47,7 +49,7 @@ class Sizes:
     """`project`, `linked_text` and `linked_code`, for each that could be linked."""
     failed: int
 
-    def savings(self) -> np.ndarray[Any, np.dtype[np.float64]]:
+    def savings(self) -> NDArray[np.float64]:
         """The share of each module's text that is saved."""
         return np.array(
             [1 - row["text"] / row["default_text"] if row["text"] else 0.0 for row in self.modules]
@@ -56,7 +58,7 @@ class Sizes:
     def totals(self) -> dict[str, float]:
         """Each metric's sum, its default's, and the `…_change` between them as a share."""
         totals: dict[str, float] = {}
-        for metric in METRICS:
+        for metric in _METRICS:
             if rows := self.projects if metric.startswith("linked") else self.modules:
                 before, after = (sum(row[key] for row in rows) for key in (f"default_{metric}", metric))
                 change = after / before - 1 if before else 0.0
@@ -65,7 +67,7 @@ class Sizes:
 
     def __str__(self) -> str:
         totals, count = self.totals(), len(self.modules)
-        changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in METRICS.items() if key in totals]
+        changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in _METRICS.items() if key in totals]
         verdict = f"{', '.join(changes[:2])} against {self.level}, over {count:,} module{'s' * (count != 1)}"
         rows = [["bytes", f"text at {self.level}", "now", "", f"code at {self.level}", "now", ""]]
         rows += [_row(f"{row['project']}/{row['module']}", row) for row in self.modules]
@@ -102,38 +104,33 @@ def measure(
     show_progress: bool = False,
 ) -> Sizes:
     """Compile each module both ways, and link each project's objects both ways."""
+    ordered = [module for members in by_project(modules).values() for module in members]
+    jobs = ((each, partial(_both, advisor(each) if each.decisions else None, with_default)) for each in ordered)
     rows: list[dict[str, Any]] = []
     linked: list[dict[str, Any]] = []
-    projects = by_project(modules)
-    ordered = [module for members in projects.values() for module in members]
-    results = compiler.map(
-        (each, partial(_both, advisor(each) if each.decisions else None, with_default)) for each in ordered
-    )
     with progress("measuring", len(modules), shown=show_progress) as advance:
-        for project, members in projects.items():
-            pairs = []
-            for module in members:
-                if result := next(results):
-                    plain, advised, decisions = result
-                    before, tried = Elf(plain).size(), Elf(advised).size()
-                    after, kept = (tried, advised) if tried.text < before.text else (before, plain)
-                    pairs.append((plain, kept))
+        results = enumerate(zip(ordered, compiler.map(jobs), strict=True), 1)
+        for project, members in groupby(results, lambda result: result[1][0].project):
+            plain, kept = [], []
+            for done, (module, result) in members:
+                if result is not None:
+                    own, advised, decisions = result
+                    before, tried = Elf(own).size(), Elf(advised).size()
+                    plain.append(own)
+                    kept.append(advised if tried.text < before.text else own)
                     row = {"project": project, "module": module.name, "decisions": decisions}
-                    rows.append(row | _figures(before, after) | {"policy_text": tried.text})
-                advance(ordered.index(module) + 1, "")
+                    rows.append(row | _figures(before, Elf(kept[-1]).size()) | {"policy_text": tried.text})
+                advance(done, "")
             try:
-                if pairs:
-                    sizes = [
-                        link(compiler.corpus.clang(), members[0], each) for each in zip(*pairs, strict=True)
-                    ]
-                    linked.append({"project": project} | _figures(sizes[0], sizes[1], "linked_"))
+                if plain:
+                    before, after = (link(compiler.corpus.clang(), module, each) for each in (plain, kept))
+                    linked.append({"project": project} | _figures(before, after, "linked_"))
             except CompileError as error:
                 log.warning("%s could not be linked, so it has no linked size: %s", project, error)
     if not rows:
         raise PlayoutError(f"none of the {len(modules)} modules compiled")
-    return Sizes(
-        " and ".join(sorted({each.level for each in modules})), rows, linked, len(modules) - len(rows)
-    )
+    level = " and ".join(sorted({module.level for module in modules}))
+    return Sizes(level, rows, linked, len(modules) - len(rows))
 
 
 def _both(advisor: Advisor | None, with_default: bool, unit: Unit) -> tuple[bytes, bytes, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from playout.domains.inline.compiling import Compiler
 from playout.domains.inline.config import InlineConfig
@@ -17,7 +18,7 @@ from playout.domains.inline.sizes import Sizes, measure
 from playout.domains.inline.training.learners import MODULES_PER_UPDATE, Imitation, Savings, Search
 from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
-from playout.engine.config import EvalConfig, PlayConfig
+from playout.engine.config import EvalConfig
 from playout.engine.es_config import ES_DEFAULTS
 from playout.engine.evaluation import Evaluation
 from playout.engine.job import Job, Phase
@@ -142,9 +143,8 @@ class InlineJob(Job[InlineConfig]):
                 raise InputError(f"{key} means nothing to an inline run, which compiles each module once")
         corpus = self.corpus if config.problems is None else Corpus.open(config.problems)
         modules = list(corpus.modules) if config.problems else self._held_out()
-        where = (
-            config if config._where() != PlayConfig()._where() or not self._training else self.config
-        )._where()
+        # The measurement that ends training has training's workers.
+        where = (self.config if "practice" in vars(self) and config == EvalConfig() else config)._where()
         network = self.policy.network()
         with Compiler(corpus, self.config.timeout, **where) as compiler:
             sizes = measure(
@@ -158,10 +158,6 @@ class InlineJob(Job[InlineConfig]):
         return SizeEvaluation(
             len(savings), float(savings.mean()), _interval(savings), decisions, sizes.totals(), **vars(sizes)
         )
-
-    @property
-    def _training(self) -> bool:
-        return "practice" in vars(self)
 
     def _held_out(self) -> list[Module]:
         for split in ("test", "dev"):
@@ -184,5 +180,5 @@ def _phase(config: InlineConfig, steps: int) -> InlineConfig:
     return replace(config, steps=steps, stop_at=None, eval_every=ceil(steps / 4))
 
 
-def _interval(returns: Any) -> tuple[float, float] | None:
+def _interval(returns: NDArray[np.float64]) -> tuple[float, float] | None:
     return mean_interval(returns, np.arange(len(returns))) if returns.any() else (0.0, 0.0)
