@@ -158,9 +158,22 @@ def test_a_command_loses_only_what_writes_other_files():
     assert ([source.path for source in command.sources], command.output) == (["a.c"], "b.o")
 
 
-def test_stored_flags_load_no_code():
-    flags = "-fPIC -fplugin=p.so -fpass-plugin=p.so -Xclang -load -Xclang p.so -mllvm -load=p.so -B bin -Oz"
-    assert back_end(flags.split()) == ["-fPIC", "-Oz"]
+def test_only_flags_that_shape_the_code_reach_the_back_end():
+    kept = "--target=arm-none-eabi -fPIC -march=armv8.1-a+crc -mllvm -enable-machine-outliner=never -Oz"
+    dropped = (
+        "-fplugin=p.so -fpass-plugin=p.so -Xclang -load -Xclang p.so -mllvm -load=p.so "
+        "-B bin --ld-path=p -fuse-ld=p @more -mllvm @more -o out -ftime-trace=/out -fmemory-profile=.. "
+        "-mllvm -exec-on-ir-change=p --target=../p -target /p -ftest-coverage --config=p"
+    )
+    assert back_end([*dropped.split(), *kept.split()]) == kept.split()
+
+
+def test_a_full_disk_is_not_the_modules_fault(sources):
+    line = ["-Oz", "-fno-crash-diagnostics", "-c", str(sources[0]), "-o"]
+    with pytest.raises(OSError, match="No space left"):
+        run(["clang-22", *line, "/dev/full"], 60)
+    with pytest.raises(OSError, match="File too large"):
+        run([fake_clang("ulimit -f 1"), *line, "a.o"], 60)
 
 
 def test_clang_is_known_through_a_link():

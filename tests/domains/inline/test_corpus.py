@@ -1,6 +1,8 @@
 import json
 import shlex
 import shutil
+import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from playout.domains.inline.compiler.flags import back_end
 from playout.domains.inline.compiling import Unit
 from playout.domains.inline.config import CorpusConfig
 from playout.domains.inline.modules import Corpus, Module
-from tests.domains.inline.helpers import call, fake_clang, text_of
+from tests.domains.inline.helpers import STORED, call, fake_clang, text_of
+from tests.forked import Forked, at_change
 
 
 def database(records, encoding="utf-8"):
@@ -64,21 +67,52 @@ def test_a_source_that_fails_or_hangs_is_named_and_the_others_go_on(cli, sources
     assert not Path("none").exists()
 
 
-def test_a_stopped_corpus_keeps_its_finished_work(corpus, sources, monkeypatch):
-    clang, advised = fake_clang('echo "$all" >> log'), Unit.advised
-
-    def stop_at_the_third(unit, advisor):
-        if len(list(Path("again/modules").glob("*.bc"))) == 2:
-            raise KeyboardInterrupt
-        return advised(unit, advisor)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Unit, "advised", stop_at_the_third)
-        inline.corpus(*sources, out="again", clang=clang)
+def test_a_killed_corpus_keeps_its_finished_work(cli, corpus, sources):
+    command = [
+        "inline",
+        "corpus",
+        *sources,
+        "--out",
+        "again",
+        "--clang",
+        fake_clang(f'echo "$all" >> {Path.cwd()}/log'),
+    ]
+    Forked(*command, before=partial(at_change, 7, "kill", "again/modules")).wait(-signal.SIGKILL)
+    finished = len(list(Path("again/unfinished").glob("*.json")))
     Path("log").unlink()
-    inline.corpus(*sources, out="again", clang=clang, workers=2)
-    assert Path("log").read_text().count("-disable-llvm-passes") == len(sources) - 2
+    cli(*command, "--workers", 2)
+    assert 0 < Path("log").read_text().count("-disable-llvm-passes") == len(sources) - finished < len(sources)
     assert Corpus.open(Path("again")).modules == Corpus.open(corpus).modules
+
+
+def test_a_corpus_from_elsewhere_runs_and_overwrites_nothing(cli, sources):
+    inline.corpus(sources[0], out="theirs", clang="clang-22")
+    program, fields = (
+        fake_clang(f"touch {Path.cwd()}/ran", "x-ld"),
+        json.loads(Path("theirs/corpus.json").read_text()),
+    )
+    Path("mine").write_text("kept")
+    fields["modules"][0]["flags"] += [
+        *(
+            f"--target={Path.cwd()}/x",
+            f"-fuse-ld={program}",
+            f"--ld-path={program}",
+            f"-fpass-plugin={program}",
+        ),
+        *(
+            "-mllvm",
+            f"-exec-on-ir-change={program}",
+            "-ftime-trace=mine",
+            f"-fproc-stat-report={Path.cwd()}/mine",
+        ),
+    ]
+    Path("theirs/corpus.json").write_text(json.dumps(fields))
+    assert "linked text" in cli("eval", STORED / "0.1-inline", "--problems", "theirs").out
+    Path("theirs/corpus.json").write_text(json.dumps(fields | {"clang": program}))
+    assert "is damaged" in cli("inline", "tune", "theirs", status=2).err
+    assert (Path("mine").read_text(), Path("ran").exists()) == ("kept", False)
+    Path("theirs/corpus.json").write_text(json.dumps(fields | {"format": 99}))
+    assert "Upgrade Playout" in cli("inline", "train", "theirs", status=2).err
 
 
 def test_corpora_merge_unless_their_clangs_differ(corpus, sources):

@@ -2,6 +2,8 @@ import itertools
 import json
 import os
 import shutil
+import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from playout.domains.inline.compiling import Unit
 from playout.domains.inline.modules import Corpus, bitcode_path
 from playout.domains.inline.probing import Price, Variation, independent, judge, moves
 from tests.domains.inline.helpers import STORED, call, text_of
+from tests.forked import Forked, at_change
 
 TEXT = Price(0, {})
 
@@ -26,7 +29,7 @@ def unit_of(path):
 
 
 def stored(folder):
-    return {path.name: path.read_text() for path in Path(folder).glob("decisions/*")}
+    return {path.name: path.read_text() for path in Path(folder).glob("decisions/*.json")}
 
 
 def test_moves_made_together_are_charged_what_each_costs_alone(sources):
@@ -88,6 +91,25 @@ def test_tuning_goes_on_from_what_is_stored_and_keeps_to_its_budget(cli, corpus)
     cli("inline", "tune", corpus, "--minutes", 1e-9, "--out", "hasty")
     assert stored("hasty") == {}
     assert "another corpus" in cli("inline", "tune", STORED / "0.1-inline" / "data", status=2).err
+
+
+def test_a_killed_tune_keeps_what_it_found(cli, corpus):
+    Forked("inline", "tune", corpus, before=partial(at_change, 8, "kill", "tuned/decisions/")).wait(
+        -signal.SIGKILL
+    )
+    found = stored("tuned")
+    cli("inline", "tune", corpus, "--rounds", 0, "--policy", STORED / "0.1-inline")
+    assert found
+    assert found.items() <= stored("tuned").items()
+    assert not list(Path("tuned").rglob("*.partial"))
+
+
+def test_decisions_from_a_newer_playout_are_refused(cli, corpus, sources, launcher):
+    Path("tuned").mkdir()
+    Path("tuned/decisions.json").write_text('{"format": 99}')
+    assert "Upgrade Playout" in cli("inline", "tune", corpus, status=2).err
+    done = call(launcher, "clang-22", "-Oz", "-c", sources[0], env=os.environ | {"PLAYOUT_POLICY": "tuned"})
+    assert (done.returncode, "Upgrade Playout" in done.stderr) == (0, True)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=12), st.integers(0, 12))

@@ -5,8 +5,9 @@ To train, give an `InlineConfig` to `playout.train`.
 """
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 if TYPE_CHECKING:
     import polars as pl
@@ -18,7 +19,31 @@ __all__ = ["InlineConfig", "corpus", "tune"]
 _Path = str | os.PathLike[str]
 
 
-def corpus(*sources: _Path, out: _Path, **settings: Any) -> "pl.DataFrame":
+class _Shared(TypedDict, total=False):
+    seed: int
+    timeout: float
+    workers: int
+
+
+class _CorpusSettings(_Shared, total=False):
+    flags: str
+    project: str | None
+    exclude: Sequence[str]
+    clang: str | None
+    split: Literal["auto", "project", "module"]
+    dev_share: float
+    test_share: float
+
+
+class _TuneSettings(_Shared, total=False):
+    minutes: float
+    rounds: int | None
+    policy: _Path | None
+    code_weight: float
+    scheduler: str | None
+
+
+def corpus(*sources: _Path, out: _Path, **settings: Unpack[_CorpusSettings]) -> "pl.DataFrame":
     """Make a corpus in the folder `out`, and return a row for each module.
 
     The columns are `project`, `module`, `split`, and clang's own `decisions`, `text` and `code`.
@@ -33,7 +58,7 @@ def corpus(*sources: _Path, out: _Path, **settings: Any) -> "pl.DataFrame":
     return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
 
 
-def tune(corpus: _Path, *, out: _Path, **settings: Any) -> "pl.DataFrame":
+def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> "pl.DataFrame":
     """Search for decisions, store them in the folder `out`, and return a row for each project.
 
     The columns are `project`, and in bytes `text`, `code`, `linked_text` and `linked_code`.
@@ -48,11 +73,11 @@ def tune(corpus: _Path, *, out: _Path, **settings: Any) -> "pl.DataFrame":
     sizes = tuning.tune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
     modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)
     totals = modules.agg(pl.col("default_text", "text", "default_code", "code").sum())
-    return (
-        totals.join(pl.DataFrame(sizes.projects), "project", "left", maintain_order="left")
-        if sizes.projects
-        else totals
+    linked = dict.fromkeys(
+        ("default_linked_text", "linked_text", "default_linked_code", "linked_code"), pl.Int64
     )
+    projects = pl.DataFrame(sizes.projects, {"project": pl.String, **linked})
+    return totals.join(projects, "project", "left", maintain_order="left")
 
 
 def __getattr__(name: str) -> Any:

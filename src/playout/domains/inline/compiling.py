@@ -96,10 +96,12 @@ class Unit(NamedTuple):
         source.write_bytes(self.bitcode)
         arguments = [*self.flags, *flags, "-w", "-fno-crash-diagnostics", "-c", str(source), "-o", str(made)]
         if advisor is None:
-            run([clang.path, *arguments], self.timeout)
+            run([clang.path, *arguments], self.timeout, folder=str(folder))
             transcript = Transcript([], [], [])
         else:
-            transcript = clang.advise(arguments, advisor, self.timeout, with_default=with_default)
+            transcript = clang.advise(
+                arguments, advisor, self.timeout, with_default=with_default, folder=str(folder)
+            )
         return made.read_bytes(), transcript
 
 

@@ -90,7 +90,7 @@ class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
     quantiles: Count | None = None
     """How many to keep of each feature. By default 256 for compact, and 1000 for reference."""
     search_steps: Natural | None = None
-    """Updates that learn from searching 12 modules each. By default, enough for 5 passes, up to 100."""
+    """Updates that learn from searching 12 modules each. By default, enough for 4 passes, up to 100."""
     batch_size: Count = 1
     """Modules on which each direction is tried (es)."""
     eval_every: Count = 5

@@ -63,9 +63,11 @@ class Corpus:
         fields = read_manifest(manifest, "corpus")
         try:
             modules = tuple(Module(**check_values(Module, each, manifest)) for each in fields["modules"])
-            if not modules or not all(re.fullmatch("[0-9a-f]+", each.digest) for each in modules):
+            # Both become parts of file names.
+            plain = all(re.fullmatch("[0-9a-f]+", each.digest) for each in modules)
+            if not (modules and plain and re.fullmatch("[0-9][0-9.]*", fields["clang"])):
                 raise TypeError
-            return cls(manifest.parent, str(fields["clang"]), modules)
+            return cls(manifest.parent, fields["clang"], modules)
         except (KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{manifest} is damaged: expected a clang version and a list of modules"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from playout.domains.inline.compiler.channel import Advisor
 from playout.domains.inline.compiler.clang import Clang
 from playout.domains.inline.compiler.elf import Elf, Size
-from playout.domains.inline.compiler.flags import parse, words
+from playout.domains.inline.compiler.flags import back_end, parse, words
 from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.config import TIMEOUT
@@ -30,7 +30,7 @@ _LINK = [
     "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,--noinhibit-exec",
     "-Wl,--eh-frame-hdr,--build-id=none,--entry=0",
 ]
-_METRICS = {
+METRICS = {
     "linked_text": "linked text",
     "linked_code": "linked machine code",
     "text": "object text",
@@ -58,7 +58,7 @@ class Sizes:
     def totals(self) -> dict[str, float]:
         """Each metric's sum, its default's, and the `…_change` between them as a share."""
         totals: dict[str, float] = {}
-        for metric in _METRICS:
+        for metric in METRICS:
             if rows := self.projects if metric.startswith("linked") else self.modules:
                 before, after = (sum(row[key] for row in rows) for key in (f"default_{metric}", metric))
                 change = after / before - 1 if before else 0.0
@@ -67,7 +67,7 @@ class Sizes:
 
     def __str__(self) -> str:
         totals, count = self.totals(), len(self.modules)
-        changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in _METRICS.items() if key in totals]
+        changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in METRICS.items() if key in totals]
         verdict = f"{', '.join(changes[:2])} against {self.level}, over {count:,} module{'s' * (count != 1)}"
         rows = [["bytes", f"text at {self.level}", "now", "", f"code at {self.level}", "now", ""]]
         rows += [_row(f"{row['project']}/{row['module']}", row) for row in self.modules]
@@ -105,7 +105,9 @@ def measure(
 ) -> Sizes:
     """Compile each module both ways, and link each project's objects both ways."""
     ordered = [module for members in by_project(modules).values() for module in members]
-    jobs = ((each, partial(_both, advisor(each) if each.decisions else None, with_default)) for each in ordered)
+    jobs = (
+        (each, partial(_both, advisor(each) if each.decisions else None, with_default)) for each in ordered
+    )
     rows: list[dict[str, Any]] = []
     linked: list[dict[str, Any]] = []
     with progress("measuring", len(modules), shown=show_progress) as advance:
@@ -152,9 +154,8 @@ def _figures(before: Size, after: Size, prefix: str = "") -> dict[str, Any]:
 
 def link(clang: Clang, like: Module, objects: Sequence[bytes]) -> Size:
     """The size of one program made of `objects` alone, with no library, for the target of `like`."""
-    target = words(
-        flag for flag in parse(like.flags).flags if flag[0].startswith(("--target=", "-target", "-m32"))
-    )
+    flags = parse(back_end(like.flags)).flags
+    target = words(flag for flag in flags if flag[0].startswith(("--target=", "-target", "-m32")))
     with tempfile.TemporaryDirectory(prefix="playout-") as folder:
         for number, data in enumerate(objects):
             Path(folder, f"{number}.o").write_bytes(data)

@@ -56,22 +56,27 @@ def replay(answers: Sequence[bool]) -> Advisor:
 
 
 def converse(
-    command: Sequence[str], advisor: Advisor, timeout: float, *, default_in: str | None = DEFAULT
+    command: Sequence[str],
+    advisor: Advisor,
+    timeout: float,
+    *,
+    default_in: str | None = DEFAULT,
+    folder: str | None = None,
 ) -> Transcript:
-    """Run a compile, with `advisor` making its inlining decisions.
+    """Run a compile in `folder`, with `advisor` making its inlining decisions.
 
     `default_in` is the feature in which this clang sends its own answer. With None it is not asked to.
     """
     with (
-        tempfile.TemporaryDirectory(prefix="playout-") as folder,
-        _pipe(Path(folder, "channel.in")) as (_, answers),
-        _pipe(Path(folder, "channel.out")) as (questions, _),
+        tempfile.TemporaryDirectory(prefix="playout-") as scratch,
+        _pipe(Path(scratch, "channel.in")) as (_, answers),
+        _pipe(Path(scratch, "channel.out")) as (questions, _),
     ):
-        options = ["-enable-ml-inliner=release", f"-inliner-interactive-channel-base={folder}/channel"]
+        options = ["-enable-ml-inliner=release", f"-inliner-interactive-channel-base={scratch}/channel"]
         options += ["-inliner-interactive-include-default"] * (default_in is not None)
         flags = [word for option in options for word in ("-mllvm", option)]
         listener = _Listener(advisor, answers, default_in)
-        run([command[0], *flags, *command[1:]], timeout, readers={questions: listener.hear})
+        run([command[0], *flags, *command[1:]], timeout, folder=folder, readers={questions: listener.hear})
     return listener.transcript
 
 

@@ -43,11 +43,17 @@ class Clang(NamedTuple):
         return self.default_in != DEFAULT
 
     def advise(
-        self, arguments: Sequence[str], advisor: Advisor, timeout: float, *, with_default: bool = True
+        self,
+        arguments: Sequence[str],
+        advisor: Advisor,
+        timeout: float,
+        *,
+        with_default: bool = True,
+        folder: str | None = None,
     ) -> Transcript:
         """Compile as `advisor` says. A faulty clang sends the block count only if not `with_default`."""
         default_in = self.default_in if with_default or not self.faulty else None
-        return converse([self.path, *arguments], advisor, timeout, default_in=default_in)
+        return converse([self.path, *arguments], advisor, timeout, default_in=default_in, folder=folder)
 
 
 def probe(compiler: str) -> Clang:

@@ -30,8 +30,14 @@ _TIED_TO_OBJECT = re.compile(
     r"|-?-save-temps.*|-f(?:save-)?optimization-record.*|-[fg]record-(?:command-line|gcc-switches)"
     r"|-fembed-bitcode.*|-working-directory.*|-fthinlto-index.*"
 )
-_BACK_END = re.compile(r"-[fm].+|-target|--target=.+|-O[sz]")
-_NAMES_A_FILE = re.compile(r"-f(?:.*plugin|.*module|.*(?:list|path|dir|file|map)=|profile-.*use|crash).*")
+_BACK_END = re.compile(
+    r"-O[sz]|(?:--target=|-target |-meabi |-mthread-model )\w[\w.-]*"
+    r"|-(?!mllvm|multi)[fm][\w.+-]+(?:=[\w.,:=+-]*)?"
+    r"|-mllvm[ =]--?(?!-?exec)[\w-]+(?:=(?:\d+|true|false|always|never))?"
+)
+_REACHES_OUT = re.compile(
+    r"^-f.*(?:plugin|module|(?:list|path|dir|file|map)=|-use\b|use-ld|crash)|-load\b(?!-)|\.\."
+)
 _LANGUAGES = {"c", "c++", "cpp-output", "c++-cpp-output", "ir"}
 _SUFFIXES = {".c", ".i", ".C", ".cc", ".cp", ".cpp", ".CPP", ".cxx", ".CXX", ".c++", ".ii", ".bc", ".ll"}
 _DEEPEST_RESPONSE = 16
@@ -123,9 +129,16 @@ def parse(arguments: Sequence[str], folder: str = ".") -> Command:
 
 
 def back_end(arguments: Iterable[str]) -> list[str]:
-    """Those that matter from bitcode to object. None loads code, so a corpus from elsewhere cannot either."""
-    flags = (flag for flag in _grouped(arguments) if _BACK_END.fullmatch(flag[0]))
-    return words(flag for flag in flags if not _NAMES_A_FILE.fullmatch(flag[0]) and "-load" not in flag[-1])
+    """Those that matter from bitcode to object.
+
+    A corpus may be someone else's, so none of these names a program, a library or a folder.
+    """
+    flags = (flag for flag in _grouped(arguments) if _BACK_END.fullmatch(" ".join(flag)))
+    return words(
+        flag
+        for flag in flags
+        if not (_REACHES_OUT.search(" ".join(flag)) or _TIED_TO_OBJECT.fullmatch(flag[0]))
+    )
 
 
 def words(flags: Iterable[Flag]) -> list[str]:

@@ -1,10 +1,13 @@
 """Child processes that cannot outlive us or run for ever."""
 
+import errno
 import fcntl
 import os
+import re
 import select
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -52,7 +55,7 @@ def run(
     folder: str | None = None,
     readers: Mapping[int, Callable[[bytes], None]] | None = None,
 ) -> str:
-    """Run `command` in `folder` and return what it printed, or raise `CompileError`.
+    """Run `command` in `folder` and return what it printed. A failure is a `CompileError`.
 
     Meanwhile, what arrives on each file descriptor in `readers` goes to its function.
     Time for which we are suspended does not count toward `timeout`.
@@ -70,10 +73,20 @@ def run(
         raise CompileError(f"{error.filename}: {str(error.strerror).lower()}") from None
     text = printed.decode(errors="replace")
     if status:
+        _check_room(status, text)
         lines = text.strip().splitlines()
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
         raise CompileError(next((line for line in lines if "error: " in line), f"{command[0]} {ending}"))
     return text
+
+
+def _check_room(status: int, printed: str) -> None:
+    """A full disk is no fault of one module, and going on without that module would change the result."""
+    if status in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ) or "File size limit exceeded" in printed:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), tempfile.gettempdir())
+    for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if re.search(rf"(?:error|ERROR|ld)\b.*: '?{os.strerror(number)}", printed):
+            raise OSError(number, os.strerror(number), tempfile.gettempdir())
 
 
 def _listen(readers: Mapping[int, Callable[[bytes], None]], timeout: float) -> None:

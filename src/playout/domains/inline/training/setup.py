@@ -32,8 +32,8 @@ from playout.runtime.terminal import logger
 log = logger(__name__)
 
 _CLONE_STEPS = 20
-_PASSES, _MOST_SEARCH_STEPS = 5, 100
-_ES = {"steps": 10, "sigma": 0.05, "learning_rate": 0.001}
+_PASSES, _MOST_SEARCH_STEPS = 4, 100
+_ES = {"steps": 20, "sigma": 0.05, "learning_rate": 0.001}
 
 
 @dataclass(frozen=True)
