@@ -10,6 +10,7 @@ from playout.runtime.errors import InputError, PlayoutError
 from playout.runtime.version import __version__
 
 if TYPE_CHECKING:
+    from playout.api.report import write_report
     from playout.api.run import Run, load
     from playout.api.training import resume, train
     from playout.core.checks import check_policy, check_task
@@ -47,10 +48,12 @@ __all__ = [
     "rollout",
     "set_vector",
     "train",
+    "write_report",
 ]
 
-# These import torch, which takes seconds, so they load on first use.
+# Most of these import torch, which takes seconds, so they load on first use.
 _LAZY = {
+    "api.report": ("write_report",),
     "api.run": ("Run", "load"),
     "api.training": ("resume", "train"),
     "core.checks": ("check_policy", "check_task"),

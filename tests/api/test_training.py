@@ -48,7 +48,8 @@ def assert_same(run, other):
 def test_a_run_folder_holds_what_the_manual_says():
     run = playout.train(config(), "run")
     assert {path.name for path in run.path.glob("[!.]*")} == {
-        *("config.toml", "run.json", "metrics.jsonl", "tensorboard", "checkpoints", "policy", "report.html")
+        *("config.toml", "run.json", "metrics.jsonl", "tensorboard", "checkpoints", "policy"),
+        *("findings.json", "report.html"),
     }
     assert sorted(p.name for p in Path("run/checkpoints").iterdir()) == [
         f"step-{n:08d}.safetensors" for n in (8, 12)

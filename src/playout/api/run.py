@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -14,13 +15,16 @@ from playout.core.context import limited_threads, pick_device
 from playout.core.types import Policy, Task
 from playout.engine.config import EvalConfig, RunPlayConfig, SampleConfig
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import Findings, write_findings
 from playout.engine.job import Job, RolloutJob
 from playout.engine.play import Player
 from playout.engine.setup import Setup
 from playout.engine.storage import copy_weights, save_state
-from playout.report.page import write_report
+from playout.report.page import page
+from playout.report.records import read_record
 from playout.runtime.config import check_values
 from playout.runtime.errors import InputError
+from playout.runtime.files import write_text
 from playout.runtime.folder import RunFolder, draft_run, publish
 
 
@@ -83,17 +87,21 @@ class Run:
                 shutil.copyfile(file, copy)
             save_state(draft.policy, "policy", copy_weights(self._network))
             saved = Run(open_trained(publish(draft, Path(out)), self._job.config, self._job.device))
-        saved._conclude()
+        saved._conclude("These weights were saved from Python, and may not be those that training kept.")
         return saved
 
-    def _conclude(self) -> None:
+    def _conclude(self, *notes: str) -> None:
         """Give the run its exports, its result and its report."""
-        job = self._job
+        job, folder = self._job, self._job.folder
         job.export()
         result = self.evaluate()
-        job.folder.update(result=result._as_dict())
-        write_report(job.folder, job.describe(result), job.examples())
-        job.folder.update(status="finished")
+        with limited_threads(job.config.threads):
+            verdict, pictures = job.verdict(result), job.pictures(result)
+        verdict = replace(verdict, split=job.split(), notes=verdict.notes + notes)
+        write_findings(folder, Findings(verdict, pictures))  # first, since a result vouches for them
+        folder.update(result=result._as_dict())
+        write_text(folder.report, page([read_record(folder, folder.path.resolve().name)]))
+        folder.update(status="finished")
 
     @property
     def _network(self) -> nn.Module:

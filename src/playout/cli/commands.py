@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import completion, doctor, inline, maze, mouselab, runs, slate, text
+from playout.cli import completion, doctor, inline, maze, mouselab, report, runs, slate, text
 from playout.cli.command import Command, training
 from playout.domains.registry import KINDS, config_type
 
@@ -19,5 +19,5 @@ def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
 COMMANDS = _grouped(
     {"demo": training("train a maze policy in seconds, with no download", config_type("maze"))},
     training_commands(),
-    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, runs, doctor, completion)),
+    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, report, runs, doctor, completion)),
 )

@@ -97,7 +97,8 @@ def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, 
 
 
 def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.fitting import fit, ranking
+    from playout.domains.mouselab.jobs.fitting import fit
+    from playout.domains.mouselab.jobs.ranking import ranking
 
     table = fit(config, show_progress=True)
     models, (fields, text) = ranking(table), _deliver(table, out)

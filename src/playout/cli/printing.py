@@ -19,6 +19,7 @@ _GAP = 4
 def print_run(run: "Run", as_json: bool) -> None:
     """What a finished run achieved."""
     from playout.engine.evaluation import Evaluation
+    from playout.engine.findings import SPLITS
 
     job = run._job
     manifest = job.folder.read()
@@ -33,7 +34,7 @@ def print_run(run: "Run", as_json: bool) -> None:
     lines = [
         side_by_side(job.examples(), shutil.get_terminal_size().columns),
         "",
-        f"Held out: {job.describe(Evaluation._from_dict(manifest['result']))}",
+        f"{SPLITS[job.split()]}: {job.describe(Evaluation._from_dict(manifest['result']))}",
         f"Kept the weights of update {selected} of {steps}. Report: {job.folder.report}",
     ]
     print(printable("\n".join(lines).lstrip("\n")))

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -96,3 +96,16 @@ def fingerprint(batch: Batch) -> str:
         return leaves(value) if dataclasses.is_dataclass(value) else type(value).__name__
 
     return hashlib.sha256(json.dumps(batch, default=plain, skipkeys=True).encode()).hexdigest()
+
+
+def row_keys(batch: Batch) -> Iterator[Hashable]:
+    """For each row, a key that equal rows share, however many zeros pad them."""
+
+    def keys(leaf: Any) -> Iterator[Hashable]:
+        if isinstance(leaf, Tensor):
+            leaf = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).detach().cpu().numpy()
+        if isinstance(leaf, list) or leaf.dtype.hasobject:
+            return map(repr, leaf)
+        return (row.tobytes().rstrip(b"\0") for row in leaf.reshape(len(leaf), leaf.size // len(leaf)))
+
+    return zip(*(keys(leaf) for leaf in leaves(batch) if has_rows(leaf)), strict=True)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from playout.core.batch import Batch
 from playout.core.types import Episodes
-from playout.engine.metrics import read_metrics
 from playout.engine.setup import Setup
 from playout.learn.auxiliary import AuxiliaryReward, Context, checked_context, checked_features, weights_of
 from playout.learn.buffers import succeeded
@@ -18,6 +17,7 @@ from playout.runtime.errors import InputError, brief
 from playout.runtime.files import write_manifest
 from playout.runtime.folder import RunFolder
 from playout.runtime.json_text import read_json
+from playout.runtime.metrics import read_metrics
 from playout.runtime.version import FORMATS, check_format
 
 _AUXILIARY = "auxiliary.json"

@@ -34,9 +34,13 @@ class Evaluation:
         episodes, mean, interval, length = (rest.pop(field.name) for field in fields(cls)[:-1])
         return cls(episodes, mean, interval and tuple(interval), length, rest)
 
+    @property
+    def _passes(self) -> bool:
+        """Whether the mean return is a rate of success."""
+        return self.metrics.get("success") == self.mean_return
+
     def __str__(self) -> str:
-        passes = self.metrics.get("success") == self.mean_return
-        name, form = ("success", ".1%") if passes else ("mean return", ".5g")
+        name, form = ("success", ".1%") if self._passes else ("mean return", ".5g")
         interval = f" (95% interval {self.ci95[0]:{form}} to {self.ci95[1]:{form}})" if self.ci95 else ""
         others = {"mean_length": self.mean_length} | {k: v for k, v in self.metrics.items() if k != name}
         details = ", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in others.items())

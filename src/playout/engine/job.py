@@ -5,7 +5,7 @@ methods concerned, and one whose model plays no episodes starts from `Job`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from playout.core.batch import fingerprint, take
+from playout.core.batch import Batch, fingerprint, row_keys, take
 from playout.core.checks import check_setup
 from playout.core.choose import Choose, Greedy, Sample
 from playout.core.context import generator
@@ -24,8 +25,19 @@ from playout.engine.config import EvalConfig, LearnConfig, PlayConfig, RunConfig
 from playout.engine.es_config import ESConfig
 from playout.engine.es_objective import evolution
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import (
+    Estimate,
+    Listing,
+    Picture,
+    Split,
+    Verdict,
+    counted,
+    return_curves,
+    split_of,
+)
 from playout.engine.play import Player, Stage
 from playout.engine.setup import Setup
+from playout.engine.storage import copy_weights
 from playout.learn.base import Learner
 from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
@@ -104,8 +116,26 @@ class Job(ABC, Generic[C]):
         raise InputError(f"{self.folder.path} holds a model that plays no episodes; try: playout eval")
 
     def examples(self) -> list[str]:
-        """A few held-out cases as text, for the terminal and the report."""
+        """A few test cases as text, for the terminal and the report."""
         return []
+
+    @abstractmethod
+    def split(self) -> Split:
+        """Whether the cases behind the run's result were held out."""
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        """What the report opens with."""
+        return Verdict(
+            measure="success" if result._passes else "mean return",
+            percent=result._passes,
+            cases=counted(result.episodes, "episode"),
+            result=Estimate("trained", result.mean_return, result.ci95),
+        )
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        """What else the report shows."""
+        texts = self.examples()
+        return [return_curves(result._passes), *[Listing("Test episodes", "", texts)] * bool(texts)]
 
 
 class RolloutJob(Job[L]):
@@ -113,10 +143,15 @@ class RolloutJob(Job[L]):
 
     judged: Choose = Greedy()
     """How the policy acts when it is evaluated."""
+    baseline: str | None = "untrained"
+    """What to call the policy as it was built. None if `verdict` has a baseline of its own."""
 
     def __init__(self, config: L, setup: Setup, phases: Mapping[str, Phase] | None = None) -> None:
         super().__init__(config, cast(nn.Module, setup._policy), phases)
         self.setup = setup
+        # A lazy layer has no weights until it is used.
+        kept = self.baseline and not any(map(is_lazy, self.module.parameters()))
+        self._untrained = copy_weights(self.module) if kept else None
 
     def inputs(self) -> dict[str, str]:
         setup = self.setup
@@ -157,6 +192,33 @@ class RolloutJob(Job[L]):
     def examples(self) -> list[str]:
         config = SampleConfig(nsamples=_EXAMPLES)
         return list(Player(self.stage(config), config, self.judged).drawings())
+
+    def split(self) -> Split:
+        setup = self.setup
+        return split_of(*map(self.identities, (setup.train, setup.dev, setup.test)))
+
+    def identities(self, problems: Batch) -> Iterable[Hashable]:
+        """What makes each problem the same as another."""
+        return row_keys(problems)
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        verdict = super().verdict(result)
+        if self.baseline is None or self._untrained is None:
+            return verdict
+        trained = copy_weights(self.module)
+        try:
+            self.module.load_state_dict(self._untrained)
+            found = self.evaluate_baseline()
+        finally:
+            self.module.load_state_dict(trained)
+        if not found._passes:
+            verdict = replace(verdict, measure="mean return", percent=False)
+        baseline = Estimate(self.baseline, found.mean_return, found.ci95)
+        return replace(verdict, baseline=baseline, gain=verdict.result.minus(baseline))
+
+    def evaluate_baseline(self) -> Evaluation:
+        """Called while the policy has its untrained weights."""
+        return self.evaluate(EvalConfig())
 
     def setup_for(self, config: RunPlayConfig) -> Setup:
         """The setup whose `test` problems `sample` or `eval` is to play."""

@@ -10,18 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from playout.runtime.files import write_text
 from playout.runtime.folder import RunFolder
-
-
-def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
-    """Every whole line. A kill may have torn the last."""
-    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
-    rows = []
-    for line in lines:
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
+from playout.runtime.metrics import read_metrics
 
 
 class MetricsLog:

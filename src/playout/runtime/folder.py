@@ -59,6 +59,10 @@ class RunFolder:
         return self.path / "policy" / "weights.safetensors"
 
     @property
+    def findings(self) -> Path:
+        return self.path / "findings.json"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 

@@ -15,6 +15,7 @@ FORMATS = {
     "config": 1,
     "checkpoint": 1,
     "policy": 1,
+    "findings": 1,
     "shards": 1,
     "table": 1,
     "auxiliary": 1,

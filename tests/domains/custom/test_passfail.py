@@ -43,7 +43,6 @@ task = TERMS
 @pytest.fixture
 def offer(monkeypatch):
     """Changes fields of the task that `NAME` names."""
-    monkeypatch.setattr("playout.api.training.write_report", lambda *arguments: None)
     return lambda **changes: monkeypatch.setitem(globals(), "task", replace(TERMS, **changes))
 
 

@@ -20,11 +20,6 @@ FEW = ["--train-mazes", 12, "--dev-mazes", 4, "--test-mazes", 6]
 WALLED_IN = replace(SMALL, name="shut", grid=[*GRID[:2], [-1] * 5, *GRID[3:]])
 
 
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    monkeypatch.setattr("playout.api.training.write_report", lambda *arguments: None)
-
-
 def stored(run, split="train"):
     return read_mazes(Path(run, "data", f"{split}.jsonl"), 9)
 

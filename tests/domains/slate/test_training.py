@@ -19,11 +19,6 @@ TINY = {"fit_steps": 4, "judges": 2, "width": 8, "steps": 4, "eval_every": 2, "c
 SMALL = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 100, "batch_size": 32, "best_of": 1}
 
 
-@pytest.fixture(autouse=True)
-def _no_picture(monkeypatch):
-    monkeypatch.setattr("playout.report.curves.learning_curve", lambda *_: "")
-
-
 def scalars(run):
     folders = Path(run.path).rglob("tensorboard")
     return {tag for folder in folders for tag in EventAccumulator(str(folder)).Reload().Tags()["scalars"]}

@@ -1,6 +1,7 @@
 """Importing a user's `Setup` or `PassFail`, and filling in what it leaves out."""
 
 import copy
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from playout.domains.custom.config import TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.verified import search, verified_setup
+from playout.domains.custom.writing import Cases
 from playout.engine.buffer_job import BufferJob
 from playout.engine.setup import Setup
 from playout.policies.mlp import MLPPolicy, flat_features
@@ -36,13 +38,18 @@ def build(config: TaskConfig, data: Path) -> BufferJob[TaskConfig]:
         known = found.solutions is not None or config.search != 0
         config = _resolved(config, "mml", known, **_PASS_FAIL)
         finder = partial(search, config.search) if config.search else None
-        return BufferJob(config, verified_setup(found, config.width), finder)
+        return _PassFailJob(config, verified_setup(found, config.width), finder)
     if config.search is not None:
         raise InputError(
             f"search enumerates the sequences of a playout.PassFail, and {config.task} is a Setup"
         )
     config = _resolved(config, "ppo", found.solutions is not None, steps=_STEPS)
     return BufferJob(config, _completed(found, config))
+
+
+class _PassFailJob(BufferJob[TaskConfig]):
+    def identities(self, problems: Cases) -> Iterable[Hashable]:
+        return zip((tuple(case.words) for case in problems.cases), problems.digests, strict=True)
 
 
 def _resolved(config: TaskConfig, auto: Any, solutions_known: bool, **defaults: Any) -> TaskConfig:

@@ -13,14 +13,21 @@ def draw(maze: Maze, actions: Sequence[int]) -> str:
 
     S is the start, G the goal, # a trap, and X where a walk that failed came to its end.
     """
-    verdict = "success" if maze.is_solved_by(actions) else "failure"
     lines = _walk(maze, actions, "went")
     if maze.gold is not None and maze.gold != list(actions):
-        verdict = verdict.replace("success", "success by another path")
         width = max(map(len, lines)) + 3
         lines = [a.ljust(width) + b for a, b in zip(lines, _walk(maze, maze.gold, "meant"), strict=True)]
-    tokens = ("" if max(maze.instruction) < 10 else " ").join(map(str, maze.instruction))
-    return "\n".join([f"{maze.name}: {verdict}", *lines[:-1], f"told {tokens}", lines[-1]])
+    return "\n".join([f"{maze.name}: {outcome(maze, actions)}", *lines[:-1], f"told {told(maze)}", lines[-1]])
+
+
+def outcome(maze: Maze, actions: Sequence[int]) -> str:
+    if not maze.is_solved_by(actions):
+        return "failure"
+    return "success" if maze.gold in (None, list(actions)) else "success by another path"
+
+
+def told(maze: Maze) -> str:
+    return ("" if max(maze.instruction) < 10 else " ").join(map(str, maze.instruction))
 
 
 def _walk(maze: Maze, actions: Sequence[int], label: str) -> list[str]:

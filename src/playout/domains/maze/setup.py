@@ -13,6 +13,7 @@ from playout.domains.maze.data import gather_mazes, read_playable
 from playout.domains.maze.draw import draw
 from playout.domains.maze.files import write_mazes
 from playout.domains.maze.generate import SPLITS
+from playout.domains.maze.job import MazeJob
 from playout.domains.maze.policy import NETWORKS
 from playout.domains.maze.task import (
     Mazes,
@@ -24,7 +25,6 @@ from playout.domains.maze.task import (
     taken_paths,
 )
 from playout.engine.buffer_config import BUFFER_LEARNERS
-from playout.engine.buffer_job import BufferJob
 from playout.engine.setup import Setup
 from playout.learn.buffers import Solutions
 from playout.runtime.errors import InputError
@@ -71,7 +71,7 @@ def _resolved(config: MazeConfig) -> MazeConfig:
     return config._resolved(**_TRAINING[config.network], **defaults)
 
 
-def build(config: MazeConfig, data: Path) -> BufferJob[MazeConfig]:
+def build(config: MazeConfig, data: Path) -> MazeJob:
     tokens = config._tokens()
     train, dev, test = (load_mazes(data / f"{split}.jsonl", tokens=tokens) for split in SPLITS)
     setup = Setup(
@@ -88,7 +88,7 @@ def build(config: MazeConfig, data: Path) -> BufferJob[MazeConfig]:
         show=_show,
         metrics=_metrics,
     )
-    return BufferJob(config, setup)
+    return MazeJob(config, setup)
 
 
 def _solutions(mazes: Mazes, paths: str | None) -> Solutions | None:

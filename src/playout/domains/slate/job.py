@@ -10,6 +10,7 @@ import torch
 
 from playout.core.batch import take
 from playout.core.types import Episodes, Reward
+from playout.domains.slate import findings
 from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data import dataset
 from playout.domains.slate.data.dataset import Dataset
@@ -19,6 +20,8 @@ from playout.domains.slate.metrics import agreement
 from playout.domains.slate.models.networks import Networks, Shape
 from playout.domains.slate.serving import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
+from playout.engine.evaluation import Evaluation
+from playout.engine.findings import Picture, Split, Verdict
 from playout.engine.job import Phase, RolloutJob
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
@@ -51,6 +54,8 @@ def store_log(config: C, data: Path, needs_clicks: bool = True) -> tuple[C, Sche
 
 
 class SlateJob(RolloutJob[C]):
+    baseline = None
+
     def __init__(
         self,
         config: C,
@@ -102,6 +107,15 @@ class SlateJob(RolloutJob[C]):
         assert pool.names is not None
         items = pool.names["item"].gather(rows[valid].numpy())
         return agreement(items.rank("dense").to_numpy(), valid.nonzero()[:, 1].numpy())
+
+    def split(self) -> Split:
+        return "held out"
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        return findings.verdict(result, self.unit)
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        return findings.pictures(result, self.unit, self.examples())
 
     def export(self) -> None:
         save_reranker(self.folder, self.schema, self.shape, self.networks, getattr(self.config, "best_of", 1))

@@ -43,13 +43,13 @@ def conclude(
     lift: dict[str, float] = {"baseline": float(baseline.mean()), "lift": float(gain.mean())}
     if bounds := bootstrap_interval(gain, query, seed=0):
         lift |= {"lift_low": bounds[0], "lift_high": bounds[1]}
-    lift["lift_shown"] = bounds is not None and bounds[0] > 0 and not _confounded(figures)
+    lift["lift_shown"] = bounds is not None and bounds[0] > 0 and not confounded(figures)
     known = {name: figure for name, figure in figures.items() if math.isfinite(figure)}
     interval = bootstrap_interval(value, query, seed=0)
     return Evaluation(len(value), float(value.mean()), interval, float(lengths.mean()), lift | known)
 
 
-def _confounded(figures: Mapping[str, float]) -> bool:
+def confounded(figures: Mapping[str, float]) -> bool:
     """Whether the verdict is a model's, from a log that cannot tell a good item from a good position."""
     return figures.get("fixed_positions", 0) > _FIXED and not figures.get("off_policy")
 
@@ -64,7 +64,7 @@ def in_words(result: Evaluation, source: str, unit: str) -> str:
         verdict = f"That is a lift of {found['lift']:.3f}{share}."
     lines = [f"{result.mean_return:.3f} {unit} a list{interval}, by {source}. {verdict}"]
     lines += [f"  {label:<37}{text}" for label, text in _details(result)]
-    if _confounded(found):
+    if confounded(found):
         lines.append(
             f"The log keeps its items in place ({found['fixed_positions']:.0%} of the time), so no "
             "model can tell a good item from a good position. Shuffle some lists, and train again."

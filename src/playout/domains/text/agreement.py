@@ -19,10 +19,10 @@ Values = NDArray[np.float64]
 
 def losses(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> Tensor:
     """One for each label, given the `rewards` of all their responses in a row."""
-    table, values = _table(labels, rewards), rewards.new_tensor([label.value for label in labels])
+    table, values = by_label(labels, rewards), rewards.new_tensor([label.value for label in labels])
     if kind == "best":
         return torch.nn.functional.cross_entropy(table, values.long(), reduction="none")
-    return (values - _predicted(kind, table)).square()
+    return (values - predicted(kind, table)).square()
 
 
 def agreement(
@@ -30,20 +30,25 @@ def agreement(
 ) -> Evaluation:
     """Accuracy or Pearson's r, beside that of judging by length in the direction that suits `trained_on`."""
     rewards = rewards.cpu().double()
-    longer, shorter = (_figure(kind, trained_on, sign * _lengths(trained_on)) for sign in (1, -1))
-    baseline = _figure(kind, labels, (1 if longer >= shorter else -1) * _lengths(labels))
+    baseline = _figure(kind, labels, by_length(kind, labels, trained_on))
     figure, loss = _figure(kind, labels, rewards), float(losses(kind, labels, rewards).mean())
     if kind == "best":
         prompts = np.unique(
             [plain(label.prompt) or str(n) for n, label in enumerate(labels)], return_inverse=True
         )
-        interval = mean_interval(_hits(labels, rewards), prompts[1])
+        interval = mean_interval(hits(labels, rewards), prompts[1])
         chance = float(np.mean([1 / len(label.responses) for label in labels]))
         metrics = {"accuracy": figure, "length_accuracy": baseline, "chance": chance, "loss": loss}
     else:
         interval = _fisher_interval(figure, len(labels))
         metrics = {"pearson": figure, "length_pearson": baseline, "loss": loss}
     return Evaluation(len(labels), figure, interval, float(_lengths(labels).mean()), metrics)
+
+
+def by_length(kind: Kind, labels: Sequence[Label], trained_on: Sequence[Label]) -> Tensor:
+    """Rewards that know nothing but each response's length."""
+    longer, shorter = (_figure(kind, trained_on, sign * _lengths(trained_on)) for sign in (1, -1))
+    return (1 if longer >= shorter else -1) * _lengths(labels)
 
 
 def in_words(result: Evaluation) -> str:
@@ -59,13 +64,13 @@ def in_words(result: Evaluation) -> str:
     )
 
 
-def _table(labels: Sequence[Label], rewards: Tensor) -> Tensor:
+def by_label(labels: Sequence[Label], rewards: Tensor) -> Tensor:
     """[labels, responses], with minus infinity where a label has fewer."""
     rows = rewards.split([len(label.responses) for label in labels])
     return pad_sequence(list(rows), batch_first=True, padding_value=-torch.inf)
 
 
-def _predicted(kind: Kind, table: Tensor) -> Tensor:
+def predicted(kind: Kind, table: Tensor) -> Tensor:
     return table[:, 1] - table[:, 0] if kind == "difference" else table[:, 0]
 
 
@@ -73,17 +78,17 @@ def _lengths(labels: Sequence[Label]) -> Tensor:
     return torch.tensor([len(text) for label in labels for text in label.responses], dtype=torch.float64)
 
 
-def _hits(labels: Sequence[Label], rewards: Tensor) -> Values:
+def hits(labels: Sequence[Label], rewards: Tensor) -> Values:
     """The chance of picking the best response, with ties broken at random."""
-    table = _table(labels, rewards).numpy()
+    table = by_label(labels, rewards).numpy()
     top = table == table.max(1, keepdims=True)
     return top[np.arange(len(labels)), [int(label.value) for label in labels]] / top.sum(1)
 
 
 def _figure(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> float:
     if kind == "best":
-        return float(_hits(labels, rewards).mean())
-    pair = np.array([_predicted(kind, _table(labels, rewards)).numpy(), [label.value for label in labels]])
+        return float(hits(labels, rewards).mean())
+    pair = np.array([predicted(kind, by_label(labels, rewards)).numpy(), [label.value for label in labels]])
     return float(np.corrcoef(pair)[0, 1]) if np.ptp(pair, axis=1).all() else 0.0
 
 

@@ -58,6 +58,16 @@ def _figures(samples: pl.DataFrame) -> dict[str, float]:
     }
 
 
+def compared(result: Evaluation) -> list[tuple[str, str, str]]:
+    """Each figure's label, and its value for the tuned model and for the initial one."""
+    found = result.metrics
+    return [
+        (label, format(found[name], form), format(found[f"initial_{name}"], form))
+        for name, (label, form) in _ROWS.items()
+        if name in found
+    ]
+
+
 def in_words(result: Evaluation) -> str:
     found = result.metrics
 
@@ -69,7 +79,5 @@ def in_words(result: Evaluation) -> str:
     lines = [f"reward {result.mean_return:.3f}, a gain of {gain('gain')} over {count}"]
     lines += [f"the judge finds a gain of {gain('judge_gain')}"] if "judge" in found else []
     lines.append(f"{'':36}{'tuned':>8}{'initial':>9}")
-    for name, (label, form) in _ROWS.items():
-        if name in found:
-            lines.append(f"{label:36}{found[name]:8{form}}{found[f'initial_{name}']:9{form}}")
+    lines += [f"{label:36}{tuned:>8}{initial:>9}" for label, tuned, initial in compared(result)]
     return "\n".join(lines)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from playout.domains.text.agreement import agreement, in_words, losses
+from playout.domains.text import findings
+from playout.domains.text.agreement import agreement, by_length, in_words, losses
 from playout.domains.text.chat import plain
 from playout.domains.text.config import RewardConfig, TextSampleConfig
 from playout.domains.text.labels import Kind, Label, Labels, read_labels, write_labels
@@ -22,6 +23,7 @@ from playout.domains.text.sampling import make_player
 from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
 from playout.engine.config import EvalConfig
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import Picture, Split, Verdict, split_of
 from playout.engine.job import Job
 from playout.learn.adam import AdamSettings
 from playout.learn.supervised import Supervised
@@ -148,6 +150,8 @@ class RewardJob(Job[RewardConfig]):
         values = torch.tensor([label.value for label in self.train], dtype=torch.float64)
         values = values / 2 if self.kind == "difference" else values
         mean, deviation = (0.0, 1.0) if self.kind == "best" else _moments(values)
+        self.model.gain.fill_(1)  # a run may make its learner more than once
+        self.model.bias.fill_(0)
         centre, spread = _moments(self._judge(self.held["samples"]))
         self.model.gain.fill_(deviation / spread)
         self.model.bias.fill_(mean - centre * deviation / spread)
@@ -166,6 +170,19 @@ class RewardJob(Job[RewardConfig]):
 
     def describe(self, result: Evaluation) -> str:
         return in_words(result) + NONE_HELD_OUT * (self.train == self.held["test"])
+
+    def split(self) -> Split:
+        splits = self.train, self.held["dev"], self.held["test"]
+        return split_of(*([(plain(x.prompt), *x.responses) for x in labels] for labels in splits))
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        labels = self.held["test"]
+        naive = agreement(self.kind, labels, by_length(self.kind, labels, self.train), self.train)
+        return findings.reward_verdict(result, naive)
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        labels = self.held["test"][:_AT_ONCE]
+        return findings.reward_pictures(self.kind, labels, self._judge(labels))
 
     def _agreement(self, labels: Sequence[Label]) -> Evaluation:
         return agreement(self.kind, labels, self._judge(labels), self.train)

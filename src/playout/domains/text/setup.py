@@ -1,6 +1,7 @@
 """A text run: its prompts, split once and kept in the run, and the tuning of a model on them."""
 
 import logging
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from playout.core.batch import fingerprint
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Policy, Scores
-from playout.domains.text import quality
+from playout.domains.text import findings, quality
 from playout.domains.text.adapters import Unadapted
 from playout.domains.text.chat import plain
 from playout.domains.text.config import TextConfig
@@ -29,6 +30,7 @@ from playout.domains.text.task import Transcriber, written
 from playout.domains.text.tuned import Tuned, framing_of
 from playout.engine.config import EvalConfig, PlayConfig, RunPlayConfig, SampleConfig
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import Picture, Verdict
 from playout.engine.job import RolloutJob
 from playout.engine.learners import adam_of, on_policy_learner, practice_of
 from playout.engine.play import Player, Stage
@@ -80,6 +82,7 @@ class _Measure(EvalConfig):
 
 class TextJob(RolloutJob[TextConfig]):
     extras = frozenset({"judge"})
+    baseline = None
 
     def __init__(self, config: TextConfig, data: Path) -> None:
         self.tuned = tuned = Tuned(config)
@@ -173,13 +176,28 @@ class TextJob(RolloutJob[TextConfig]):
         self.tuned.save(self.folder.policy.parent)
 
     def evaluate(self, config: EvalConfig, show_progress: bool = False) -> Evaluation:
+        return quality.compare(*self._samples(config, show_progress))
+
+    def _samples(self, config: EvalConfig, show_progress: bool = False) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Those of the tuned model, and of the initial one."""
+
         def samples(initial: bool) -> pl.DataFrame:
             # The initial model gets one attempt, so that the gain includes what best-of-N adds.
             request = _Measure(**vars(self._bounded(config)))
             request = replace(request, initial=True, best_of=1) if initial else request
             return Player(self.stage(request), request, self.judged, show_progress=show_progress).table()
 
-        return quality.compare(samples(initial=False), samples(initial=True))
+        return samples(initial=False), samples(initial=True)
+
+    def identities(self, problems: list[Query]) -> Iterable[Hashable]:
+        return (tuple(query.tokens) for query in problems)
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        return findings.tuning_verdict(result)
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        few = EvalConfig(nsamples=min(findings.SHOWN, len(self.setup.test)))
+        return findings.tuning_pictures(result, *self._samples(few))
 
     def describe(self, result: Evaluation) -> str:
         return quality.in_words(result) + NONE_HELD_OUT * (self.setup.train == self.setup.test)

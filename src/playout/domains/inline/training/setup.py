@@ -15,12 +15,14 @@ from playout.domains.inline.config import InlineConfig
 from playout.domains.inline.modules import MANIFEST, Corpus, Module, digest
 from playout.domains.inline.network import EXPORT
 from playout.domains.inline.sizes import Sizes, measure
+from playout.domains.inline.training import findings
 from playout.domains.inline.training.learners import MODULES_PER_UPDATE, Imitation, Savings, Search
 from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
 from playout.engine.config import EvalConfig
 from playout.engine.es_config import ES_DEFAULTS
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import Picture, Split, Verdict
 from playout.engine.job import Job, Phase
 from playout.learn.base import Learner
 from playout.learn.es import Evolution
@@ -169,6 +171,17 @@ class InlineJob(Job[InlineConfig]):
                 return [module for module in self._corpus.modules if module.split == split]
         log.warning("the corpus holds nothing out, so these are the modules that the policy learned from")
         return list(self._corpus.modules)
+
+    def split(self) -> Split:
+        if _active(self._corpus, "test"):
+            return "held out"
+        return "dev" if _active(self._corpus, "dev") else "train"
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        return findings.verdict(result)
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        return findings.pictures(result)
 
     def describe(self, result: Evaluation) -> str:
         fields = result._as_dict()

@@ -160,13 +160,3 @@ def _tabulate(
         "r2": (1 - whole["loglik"] / data.total(np.log(data.chance))) if noisy else np.zeros(len(whole)),
     }
     return pl.DataFrame(columns).fill_nan(None)
-
-
-def ranking(fits: pl.DataFrame) -> pl.DataFrame:
-    """The models, best BIC first. Fits by person are summed, and each person counts for their best."""
-    if "pid" not in fits:
-        return fits.sort("bic")
-    best = pl.col("bic").rank("ordinal").over("pid") == 1
-    heldout = pl.when(pl.col("heldout_loglik").is_not_null().any()).then(pl.sum("heldout_loglik"))
-    totals = pl.sum("decisions", "parameters", "loglik", "bic"), heldout, pl.sum("best_for")
-    return fits.with_columns(best_for=best).group_by("model", maintain_order=True).agg(totals).sort("bic")

@@ -61,7 +61,7 @@ def _panels(
     from matplotlib.colors import Normalize
     from matplotlib.figure import Figure
 
-    width, height = np.minimum((np.ptp(_places(tree), axis=0) + 1.2) * _INCHES_APART, _MOST_INCHES)
+    width, height = np.minimum((np.ptp(places_of(tree), axis=0) + 1.2) * _INCHES_APART, _MOST_INCHES)
     figure = Figure(figsize=(count * max(width, 3.5) + 1.1, max(height, 2.5) + 0.6), layout="constrained")
     panels, colours = (
         list(figure.subplots(1, count, squeeze=False)[0]),
@@ -80,7 +80,7 @@ def _draw(
     """A node whose shade is NaN is a plain square."""
     from matplotlib.patches import Circle, Rectangle
 
-    places = _places(tree)
+    places = places_of(tree)
     for node, (x, y) in enumerate(places):
         if node:
             axes.plot(*places[[tree.parents[node], node]].T, color=_FAINT, linewidth=1.2, zorder=0)
@@ -100,7 +100,7 @@ def _draw(
     axes.set_axis_off()
 
 
-def _places(tree: Tree) -> Array:
+def places_of(tree: Tree) -> Array:
     """[n, 2], with the nearest two nodes 1 apart: the screen's layout, or else the leaves in a row."""
     if tree.layout is not None:
         places = np.array(tree.layout)

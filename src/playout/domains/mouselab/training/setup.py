@@ -23,9 +23,12 @@ from playout.domains.mouselab.people import read_people, read_trials
 from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
 from playout.domains.mouselab.training.search import BMPSPolicy, WeightSearch
 from playout.domains.mouselab.training.task import MouselabTask
-from playout.engine.config import EvalConfig
+from playout.domains.mouselab.training.trees import trees
+from playout.engine.config import EvalConfig, SampleConfig
 from playout.engine.evaluation import Evaluation, summarize
+from playout.engine.findings import Bars, Curves, Estimate, Picture, Split, Verdict, counted, return_curves
 from playout.engine.job import RolloutJob
+from playout.engine.play import Player
 from playout.engine.setup import Setup
 from playout.learn.base import Learner
 from playout.policies.mlp import MLPPolicy, flat_features
@@ -35,6 +38,7 @@ from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import write_table
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
+_PICTURED = 1000
 _PEOPLE = "people.parquet"
 _QUICK = 0.3
 """GB. Exact values are reported if their table is no larger, which takes seconds."""
@@ -111,9 +115,26 @@ class MouselabJob(RolloutJob[MouselabConfig]):
                     exact["exact_return"] = Agent(self.env, self.module.agent.policy, memory=_QUICK).value()
         return replace(result, metrics=result.metrics | exact)
 
+    def split(self) -> Split:
+        return "fresh"  # a small tree has few possible trials, so some recur
+
+    def verdict(self, result: Evaluation) -> Verdict:
+        best = result.metrics.get("optimal_return")
+        others = () if best is None else (Estimate("optimal, exactly", best),)
+        return replace(super().verdict(result), cases=counted(result.episodes, "trial"), others=others)
+
+    def evaluate_baseline(self) -> Evaluation:
+        return super().evaluate(EvalConfig(batch_size=_PICTURED))
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        config = SampleConfig(nsamples=_PICTURED, batch_size=_PICTURED)
+        played = Player(self.stage(config), config, self.judged).table()
+        return [return_curves(), *trees(self.env, self.setup.test.numpy(), played)]
+
 
 class SearchJob(MouselabJob):
     judged = Sample()  # which breaks ties uniformly
+    baseline = "myopic"
     module: BMPSPolicy
 
     def __init__(self, config: MouselabConfig, setup: Setup, env: Env, yoke: Yoke | None) -> None:
@@ -149,6 +170,12 @@ class SearchJob(MouselabJob):
     def export(self) -> None:
         path = self.folder.policy.with_name(WEIGHTS_FILE)
         write_manifest(path, "weights", {"weights": self.module.agent.policy.named})
+
+    def pictures(self, result: Evaluation) -> list[Picture]:
+        _, *drawn = super().pictures(result)
+        curves = Curves("Mean return", "", {"best so far, on dev": "dev/return", "training": "train/return"})
+        weights = [Estimate(*pair) for pair in self.module.agent.policy.named.items()]
+        return [curves, Bars("BMPS weights", "What the search found.", weights), *drawn]
 
     def describe(self, result: Evaluation) -> str:
         weights = ", ".join(f"{name} {weight:.4g}" for name, weight in self.module.agent.policy.named.items())

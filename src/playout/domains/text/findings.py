@@ -1,0 +1,150 @@
+"""What the report shows of a tuned model and of a reward model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+from torch import Tensor
+
+from playout.domains.text import agreement, quality
+from playout.domains.text.chat import plain
+from playout.domains.text.labels import Kind, Label
+from playout.engine.evaluation import Evaluation
+from playout.engine.findings import (
+    Bars,
+    Curves,
+    Estimate,
+    Picture,
+    Scatter,
+    Table,
+    Verdict,
+    counted,
+    estimate_in,
+)
+from playout.runtime.intervals import mean_interval
+
+SHOWN = 6
+_LONGEST = 600  # characters of a text
+_MARGINS = ("least sure third", "middle third", "surest third")
+
+
+def tuning_verdict(result: Evaluation) -> Verdict:
+    found = result.metrics
+    return Verdict(
+        measure="mean reward",
+        cases=counted(result.episodes, "response"),
+        result=Estimate("after tuning", result.mean_return, result.ci95),
+        baseline=Estimate("before tuning", found["initial_reward"]),
+        gain=estimate_in(found, "gain"),
+        notes=(f"The tuned model is {found['kl']:z.2f} nats of KL from the initial one, for each response.",),
+    )
+
+
+def tuning_pictures(result: Evaluation, tuned: pl.DataFrame, initial: pl.DataFrame) -> list[Picture]:
+    """`tuned` and `initial` are samples of the two models on the same prompts."""
+    rewards, kls = (
+        {"dev": "dev/reward", "training": "train/return"},
+        {"dev": "dev/kl", "training": "train/kl"},
+    )
+    responses = [
+        [
+            _end(before["query"]),
+            *(f"{_start(x['response'])}\nreward {x['reward']:z.3f}" for x in (before, after)),
+        ]
+        for before, after in zip(initial.to_dicts(), tuned.to_dicts(), strict=True)
+    ]
+    return [
+        Curves("Reward", "", rewards),
+        Curves("KL from the initial model", "", kls),
+        Curves(
+            "Reward against KL",
+            "What each nat bought, as training went on.",
+            rewards,
+            against=("KL, in nats", "kl"),
+        ),
+        Table(
+            "Is the reward earned?",
+            "A model that games its reward tends to grow repetitive, blank or unlikely.",
+            ["", "Before", "After"],
+            [[label, before, after] for label, after, before in quality.compared(result)],
+        ),
+        Table(
+            "Responses before and after",
+            "The first test prompts.",
+            ["Prompt", "Before", "After"],
+            responses,
+            prose=True,
+        ),
+    ]
+
+
+def reward_verdict(result: Evaluation, by_length: Evaluation) -> Verdict:
+    """The baseline is length alone, or chance if that does better."""
+    chooses = "accuracy" in result.metrics
+    ours = Estimate("reward model", result.mean_return, result.ci95)
+    rivals = [Estimate("length alone", by_length.mean_return, by_length.ci95)]
+    chance = result.metrics.get("chance", 0.0)
+    rivals.insert(chance <= by_length.mean_return, Estimate("chance", chance, (chance, chance)))
+    return Verdict(
+        measure="accuracy" if chooses else "Pearson's r",
+        percent=chooses,
+        cases=counted(result.episodes, "label"),
+        result=ours,
+        baseline=rivals[0],
+        gain=ours.minus(rivals[0]),
+        others=(rivals[1],),
+    )
+
+
+def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> list[Picture]:
+    """`rewards` are those of all the labels' responses in a row."""
+    table = agreement.by_label(labels, rewards.cpu().double())
+    curves: list[Picture] = [
+        Curves("Loss", "", {"dev": "dev/loss", "training": "train/loss"}),
+        Curves("Accuracy", "", {"dev": "dev/accuracy", "length alone": "dev/length_accuracy"}, percent=True),
+        Curves("Pearson's r", "", {"dev": "dev/pearson", "length alone": "dev/length_pearson"}),
+    ]
+    among = f"Among {counted(len(labels), 'test label')}."
+    if kind != "best":
+        guesses = agreement.predicted(kind, table).tolist()
+        points = [(label.value, guess) for label, guess in zip(labels, guesses, strict=True)]
+        worst = sorted(zip(labels, guesses, strict=True), key=lambda x: -abs(x[0].value - x[1]))[:SHOWN]
+        rows = [
+            [_end(plain(x.prompt)), "\n—\n".join(map(_start, x.responses)), f"{x.value:g}, and {guess:.3g}"]
+            for x, guess in worst
+        ]
+        return [
+            *curves,
+            Scatter("Predictions against labels", among, f"labelled {kind}", f"predicted {kind}", points),
+            Table(
+                "Its largest errors", among, ["Prompt", "Response", "Label, and prediction"], rows, prose=True
+            ),
+        ]
+    top, hits = table.topk(2), agreement.hits(labels, rewards.cpu().double())
+    order, picks = (
+        (top.values[:, 0] - top.values[:, 1]).argsort(stable=True).numpy(),
+        top.indices[:, 0].tolist(),
+    )
+    bars = [
+        Estimate(name, float(hits[part].mean()), mean_interval(hits[part], part))
+        for name, part in zip(_MARGINS, np.array_split(order, len(_MARGINS)), strict=True)
+        if len(part)
+    ]
+    wrong = [(labels[row], picks[row]) for row in order[::-1] if not hits[row]][:SHOWN]
+    rows = [
+        [_end(plain(x.prompt)), _start(x.responses[int(x.value)]), _start(x.responses[n])] for x, n in wrong
+    ]
+    columns = ["Prompt", "The label prefers", "The model prefers"]
+    return [
+        *curves,
+        Bars("Accuracy by confidence", f"By the lead of its favourite response. {among}", bars, percent=True),
+        *[Table("Its surest mistakes", among, columns, rows, prose=True)] * bool(rows),
+    ]
+
+
+def _start(text: str) -> str:
+    return text[:_LONGEST].strip(" ") + "…" * (len(text) > _LONGEST)
+
+
+def _end(text: str) -> str:
+    return "…" * (len(text) > _LONGEST) + text[-_LONGEST:].strip(" ")

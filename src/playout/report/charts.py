@@ -1,0 +1,178 @@
+"""Charts with axes: lines with bands, points, and rows of bars or intervals.
+
+Places are percentages of the chart's box, which is as wide as the page allows.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from playout.engine.findings import Estimate, Pair
+from playout.report.markup import Content, Format, format_for, tag
+
+COLOURS = 8
+_LARGEST = 1e150  # a value beyond this is left out, as infinity is
+
+
+class Axis:
+    """A range with round ticks. One that is `tight` ends with its values, and not at a tick."""
+
+    def __init__(
+        self, values: Iterable[float], percent: bool = False, *, tight: bool = False, whole: bool = False
+    ) -> None:
+        known = [x for x in values if abs(x) < _LARGEST] or [0.0]
+        low, high = min(known), max(known)
+        if high - low <= max(abs(high) * 1e-9, 1 / _LARGEST):
+            low, high = (
+                (0, 1) if percent and 0 <= low <= 1 else sorted((0, 2 * low if abs(low) > 1e-9 else 1))
+            )
+        power = 10.0 ** math.floor(math.log10((high - low) / 5))
+        step = max(next(power * k for k in (1, 2, 5, 10, 20) if power * k * 5.001 >= high - low), whole)
+        first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)
+        self.low, self.high = (low, high) if tight else (first * step, last * step)
+        if not tight:  # a value just beyond a tick does not earn a whole step
+            self.low = low if low - self.low > 0.75 * step else self.low
+            self.high = high if self.high - high > 0.75 * step else self.high
+        self.ticks = [k * step for k in range(first, last + 1) if -0.01 <= self.at(k * step) <= 100.01]
+        places = max(-math.floor(math.log10(step) + 1e-9) - 2 * percent, 0)
+        digits = math.floor(math.log10(max(-low, high, step) / step)) + 2
+        short = places <= 4 and max(-low, high) < 1e6
+        self._form = f"z,.{places}{'%' if percent else 'f'}" if short else f"z.{digits}g"
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
+
+    def label(self, tick: float) -> str:
+        return format(tick, self._form).replace("-", "−").replace("e+0", "e").replace("e−0", "e−")
+
+    @property
+    def spaced(self) -> list[float]:
+        """The ticks whose labels fit side by side on a phone."""
+        return self.ticks[:: math.ceil(sum(len(self.label(x)) for x in self.ticks) / 24)]
+
+
+class Series(NamedTuple):
+    label: str
+    points: Sequence[Pair]
+    colour: str
+    """A class of the style sheet."""
+    band: Sequence[Pair] = ()
+    """The outline of an area around the line."""
+    joined: bool = True
+
+
+def colour(index: int) -> str:
+    return f"c{index % COLOURS}" + ".dashed" * (index // COLOURS % 2)
+
+
+def legend(entries: Iterable[tuple[str, str]]) -> Element:
+    return tag("ul.legend", (tag("li", tag(f"i.{look}"), label) for label, look in entries))
+
+
+def plot(
+    series: Sequence[Series],
+    x_label: str,
+    *,
+    y_label: str = "",
+    percent: bool = False,
+    kept: float | None = None,
+    keyed: bool = True,
+) -> Content:
+    """`kept` marks the update whose weights were selected."""
+    series = [s._replace(points=_drawable(s.points), band=_drawable(s.band)) for s in series]
+    points = [point for each in series for point in (*each.points, *each.band)]
+    counts = x_label == "update"
+    across = Axis([x for x, _ in points] + [0] * counts, tight=counts, whole=counts)
+    up = Axis((y for _, y in points), percent)
+
+    def trace(points: Sequence[Pair]) -> str:
+        return " ".join(f"{across.at(x):g},{100 - up.at(y):.4g}" for x, y in points)
+
+    marks: list[Content] = []
+    for tick in up.ticks:
+        y = f"{100 - up.at(tick):.4g}%"
+        marks += [tag("line.rule", x2="100%", y1=y, y2=y), tag("text.y", up.label(tick), x=-8, y=y, dy=4)]
+    marks += [tag("text", across.label(x), x=f"{across.at(x)}%", y="100%", dy=18) for x in across.spaced]
+    marks.append(tag("text", x_label, x="50%", y="100%", dy=36))
+    entries = [(each.label, each.colour) for each in series if each.label]
+    if kept is not None and 0 <= across.at(kept) <= 100:
+        marks.append(tag("line.kept", x1=f"{across.at(kept)}%", x2=f"{across.at(kept)}%", y2="100%"))
+        entries.append(("weights kept", "kept"))
+    shapes = [tag(f"polygon.{each.colour}", points=trace(each.band)) for each in series if each.band]
+    shapes += [tag(f"polyline.{s.colour}", points=trace(s.points)) for s in reversed(series) if s.joined]
+    marks.append(tag("svg", shapes, viewBox="0 0 100 100", preserveAspectRatio="none"))
+    marks += [
+        tag(
+            f"circle.{s.colour}" + ".loose" * (not s.joined),
+            cx=f"{across.at(x)}%",
+            cy=f"{100 - up.at(y):.4g}%",
+            r=3,
+        )
+        for s in reversed(series)
+        if not s.joined or len(s.points) <= 12
+        for x, y in s.points
+    ]
+    described = f"{y_label or ', '.join(each.label for each in series)} against {x_label}"
+    margin = max(len(up.label(tick)) for tick in up.ticks) * 8 + 10
+    return [
+        legend(entries) if keyed and entries else None,
+        tag("p.axis", y_label) if y_label else None,
+        tag(
+            "div.plot", tag("svg", marks, role="img", aria_label=described), style=f"padding-left:{margin}px"
+        ),
+    ]
+
+
+def _drawable(points: Sequence[Pair]) -> list[Pair]:
+    return [(x, y) for x, y in points if abs(x) < _LARGEST and abs(y) < _LARGEST]
+
+
+class Row(NamedTuple):
+    estimate: Estimate
+    colour: str = "c0"
+    members: Sequence[float] = ()
+    """The values that it pools."""
+    note: str = ""
+
+
+def span(interval: Pair, form: Format) -> str:
+    return f"{form(interval[0])} to {form(interval[1])}"
+
+
+def rows(entries: Sequence[Row], percent: bool = False, *, bars: bool = False) -> Element:
+    """Each as a dot on its interval, or as a bar from zero, beside its label and its figures."""
+    estimates = [row.estimate for row in entries]
+    values = [x for row in entries for x in (row.estimate.value, *row.members)]
+    ends = [x for each in estimates for x in each.interval or ()]
+    axis, form = Axis(values + ends + [0] * bars, percent), format_for(values, percent)
+    if not percent and not ends and all(float(x).is_integer() for x in values):
+        axis, form = Axis(values + [0] * bars, whole=True), lambda x: f"{x:,.0f}".replace("-", "−")
+
+    def at(x: float) -> float:
+        return min(max(axis.at(x), 0), 100)
+
+    def stretch(name: str, ends: Pair) -> Element:
+        low, high = sorted(map(at, ends))
+        return tag(name, style=f"left:{low}%;width:{high - low:.2f}%")
+
+    def line(row: Row) -> Element:
+        each = row.estimate
+        marks = [
+            [tag("i.tick", style=f"left:{at(x)}%") for x in axis.ticks],
+            stretch("i.bar", (0, each.value)) if bars else None,
+            stretch("i.whisker", each.interval) if each.interval else None,
+            [tag("i.member", style=f"left:{at(x)}%") for x in row.members],
+            None if bars else tag("i.point", style=f"left:{at(each.value)}%"),
+        ]
+        return tag(
+            f"div.row.{row.colour}",
+            tag("span.name", each.label, tag("small", row.note) if row.note else None),
+            tag("span.track", marks),
+            tag("span.value", form(each.value), each.interval and tag("small", span(each.interval, form))),
+        )
+
+    scale = tag("span.track", (tag("span", axis.label(x), style=f"left:{at(x)}%") for x in axis.spaced))
+    return tag(
+        "div.rows" + ".bars" * bars, map(line, entries), tag("div.row.scale", scale, aria_hidden="true")
+    )
