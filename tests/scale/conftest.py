@@ -2,6 +2,7 @@ import asyncio
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,19 @@ LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard": False, "dashboa
 
 
 def _serve(home, address=None):
-    """A scheduler, or given its address a worker, which may read nothing from any test's folder."""
+    """A scheduler, or given its address a worker, which may open nothing in a test's folder but `notes`."""
     import distributed
 
     def keep_out(event, arguments):
         path = str(arguments[0]) if event == "open" else ""
-        if path.startswith(str(home.parent)) and not path.startswith(str(home)):
+        if path.startswith(str(home.parent)) and not path.startswith(str(home)) and "/notes" not in path:
             raise PermissionError(f"a worker read {path}")
+
+    def come_to_harm(event, arguments):
+        """The first worker to unpack a job sends itself the signal that the file `harm` holds."""
+        if event == "tempfile.mkdtemp" and "worker-" in str(arguments[0]):
+            with suppress(FileNotFoundError):
+                os.kill(os.getpid(), int((home / "harm").rename(home / "harmed").read_text()))
 
     async def serve():
         own = {"nthreads": 1, "memory_limit": 0, "local_directory": str(home)}
@@ -35,6 +42,7 @@ def _serve(home, address=None):
     os.chdir(home)
     sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(home.parent))]
     sys.addaudithook(keep_out)
+    sys.addaudithook(come_to_harm)
     asyncio.run(serve())
 
 
@@ -75,8 +83,7 @@ def scheduler(tmp_path_factory):
 
 
 @pytest.fixture
-def doomed(tmp_path):
+def doomed(tmp_path_factory):
     """A cluster for one test to harm. Its first process is the scheduler."""
-    (home := tmp_path / "machines" / "home").mkdir(parents=True)
-    with Cluster(home) as cluster:
+    with Cluster(tmp_path_factory.mktemp("doomed")) as cluster:
         yield cluster

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import polars as pl
@@ -11,14 +12,22 @@ from playout import InputError
 from playout.runtime.shards import map_shards
 from tests import kinds, toys
 
-pytestmark = pytest.mark.xdist_group("cluster")
 
-
-@pytest.mark.parametrize("kind", ["gym", "maze", "text", "slate", "mouselab"])
-def test_evaluation_is_the_same_on_a_cluster(kind, scheduler, cli):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+@pytest.mark.parametrize("kind", ["gym", "maze", "text", "slate", "inline", "mouselab"])
+def test_evaluation_is_the_same_on_a_cluster_that_loses_a_worker(kind, fault, doomed, cli, monkeypatch):
     cli(*kinds.command(kind), "--steps", 1, "--out", "run")
-    play = ["eval", "run", "--trust-code", "--json", "--batch-size", 2, "--nsamples", 12]
-    assert cli(*play, "--scheduler", scheduler).out == cli(*play).out
+    (doomed.home / "harm").write_text(str(int(fault)))
+    monkeypatch.setenv("PLAYOUT_PATIENCE", "1")
+    play = [
+        "eval",
+        "run",
+        "--trust-code",
+        "--json",
+        *["--batch-size", 2, "--nsamples", 12] * (kind != "inline"),
+    ]
+    assert cli(*play, "--scheduler", doomed.address).out == cli(*play).out
+    assert (doomed.home / "harmed").exists()
 
 
 def test_a_users_code_and_problems_are_sent_along(scheduler, cli):

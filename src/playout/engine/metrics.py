@@ -6,8 +6,7 @@ import os
 import shutil
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
+from playout.runtime.events import EventFile
 from playout.runtime.files import write_text
 from playout.runtime.folder import RunFolder
 from playout.runtime.metrics import read_metrics
@@ -21,7 +20,7 @@ class MetricsLog:
         write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.file = folder.metrics.open("a", encoding="utf-8")
         shutil.rmtree(folder.tensorboard, ignore_errors=True)
-        self.board = SummaryWriter(str(folder.tensorboard), max_queue=1000, flush_secs=5)
+        self.board = EventFile(folder.tensorboard)
         for row in rows:
             self._mirror(row)
 
@@ -34,10 +33,10 @@ class MetricsLog:
         os.fsync(self.file.fileno())
 
     def close(self) -> None:
-        self.board.close()
-        self.file.close()
+        with self.file:
+            self.board.close()
 
     def _mirror(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name != "step" and value is not None:
-                self.board.add_scalar(name, value, row["step"])
+        self.board.write(
+            row["step"], {name: x for name, x in row.items() if name != "step" and x is not None}
+        )

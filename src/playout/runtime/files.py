@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from playout.runtime.errors import InputError
+from playout.runtime.errors import InputError, PlayoutError
 from playout.runtime.version import FORMATS, check_format
 
 LOCK = ".lock"
@@ -22,12 +23,27 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
+        with system_errors(path):
+            yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def system_errors(path: Path) -> Iterator[None]:
+    """Raise a full disk or the like as an `OSError` about `path`, however a library in Rust reports it."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        if isinstance(error, PlayoutError) or not (
+            number := int(found[1]) if found else getattr(error, "errno", 0)
+        ):
+            raise
+        raise OSError(number, os.strerror(number), str(getattr(error, "filename", None) or path)) from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from playout.core.types import Episodes, Output, Policy, Scores
 from playout.domains.text.models import quiet
 from playout.runtime.errors import InputError, require_extra
+from playout.runtime.files import system_errors
 
 
 class Adapters:
@@ -85,7 +86,7 @@ def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path
     scratch = folder / ".saving"
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with quiet():
+        with quiet(), system_errors(folder):
             model.save_pretrained(scratch, **options)
             tokenizer.save_pretrained(scratch)
         (scratch / "README.md").unlink(missing_ok=True)  # an empty model card
