@@ -107,6 +107,23 @@ def test_no_compiler_outlives_a_host_that_is_killed_while_it_waits_for_an_answer
     wait_until(lambda: not alive(pid_in("pid")))
 
 
+@pytest.mark.parametrize("start", ["call(command)", "run(command, 600)"])
+def test_nor_one_whose_host_dies_the_moment_it_has_started_it(start):
+    host = f"""
+import os, subprocess
+from playout.domains.inline.compiler.process import call, run
+command, begin = ["sleep", "600"], subprocess.Popen.__init__
+def begin_and_die(child, arguments, **options):
+    begin(child, arguments, **options)
+    if arguments == command:
+        print(child.pid, file=open("pid", "w"), flush=True)
+        os.kill(os.getpid(), 9)
+subprocess.Popen.__init__ = begin_and_die
+{start}"""
+    assert subprocess.call([sys.executable, "-c", host]) == -9
+    wait_until(lambda: not alive(pid_in("pid")))
+
+
 @pytest.mark.parametrize("target", ["x86_64-linux-gnu", "i386-linux-gnu", "powerpc64-linux-gnu"])
 def test_sizes_are_those_that_size_prints_and_the_parts_add_up(target, sources):
     run(

@@ -81,11 +81,10 @@ def _become(line: list[str]) -> NoReturn:
 
 
 def _compile_plainly(line: list[str]) -> tuple[int, float]:
-    from playout.domains.inline.compiler.process import tethered
+    from playout.domains.inline.compiler.process import call
 
     began = time.monotonic()
-    with tethered(line, apart=False) as compiler:
-        return compiler.wait(), time.monotonic() - began
+    return call(line), time.monotonic() - began
 
 
 def _improve(compiler: str, command: Command, source: Source, seconds: float) -> str:

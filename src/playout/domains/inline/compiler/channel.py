@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from playout.domains.inline.compiler.process import CompileError, run
+from playout.domains.inline.compiler.process import CompileError, pipe, run
 
 DEFAULT = "inlining_default"
 """The feature that is the answer of clang's own heuristic."""
@@ -69,8 +69,8 @@ def converse(
     """
     with (
         tempfile.TemporaryDirectory(prefix="playout-") as scratch,
-        _pipe(Path(scratch, "channel.in")) as (_, answers),
-        _pipe(Path(scratch, "channel.out")) as (questions, _),
+        _named_pipe(Path(scratch, "channel.in")) as (_, answers),
+        _named_pipe(Path(scratch, "channel.out")) as (questions, _),
     ):
         options = ["-enable-ml-inliner=release", f"-inliner-interactive-channel-base={scratch}/channel"]
         options += ["-inliner-interactive-include-default"] * (default_in is not None)
@@ -81,10 +81,9 @@ def converse(
 
 
 @contextmanager
-def _pipe(path: Path) -> Iterator[tuple[int, int]]:
+def _named_pipe(path: Path) -> Iterator[tuple[int, int]]:
     """A pipe that can be opened as `path` while we live. A FIFO would leave an orphan waiting for ever."""
-    read, write = os.pipe()
-    with os.fdopen(read, "rb", 0), os.fdopen(write, "wb", 0):
+    with pipe() as (read, write):
         path.symlink_to(Path("/proc/self").resolve() / "fd" / str(read))
         yield read, write
 

@@ -5,8 +5,10 @@ import fcntl
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,30 +24,47 @@ class CompileError(PlayoutError):
     """One compile failed or hung. Others may go on."""
 
 
-@contextmanager
-def tethered(command: Sequence[str], *, apart: bool, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """Start `command`. The kernel ends it when the block does, or when we die, even of SIGKILL.
-
-    The child holds one end of a pipe, which is set to signal it once the other end, ours, closes.
-    With `apart` it leads a process group, all of which is killed, and Ctrl-C does not reach it.
-    Otherwise it is asked to end, so that it can remove its temporary files.
-    """
-    theirs, ours = os.pipe()
-    with os.fdopen(theirs, "rb", 0), os.fdopen(ours, "wb", 0) as lifeline:
-        os.set_inheritable(theirs, not apart)
-        inherited: dict[str, Any] = (
-            {"pass_fds": [theirs], "process_group": 0} if apart else {"close_fds": False}
+def call(command: Sequence[str]) -> int:
+    """Run `command` on our own streams and terminal. It gets SIGTERM if we die. Not for use with threads."""
+    with pipe() as (theirs, _):
+        os.set_inheritable(theirs, True)
+        return subprocess.call(
+            command, close_fds=False, preexec_fn=lambda: _arm(theirs, os.getpid(), signal.SIGTERM)
         )
-        with subprocess.Popen(command, **inherited, **options) as child, lifeline:
-            fcntl.fcntl(theirs, fcntl.F_SETOWN, -child.pid if apart else child.pid)
-            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL if apart else signal.SIGTERM)
-            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextmanager
+def _apart(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start `command` in a new process group, all of which is killed when the block ends or we die."""
+    # The group has to exist first, or we might die between starting the command and arming its lifeline.
+    # A process that does nothing founds it, and keeps it in being until it is waited for.
+    nothing = [shutil.which("true") or sys.executable, "-V"]
+    with (
+        subprocess.Popen(nothing, stdout=subprocess.DEVNULL, process_group=0) as founder,
+        pipe() as (theirs, _),
+    ):
+        _arm(theirs, -founder.pid, signal.SIGKILL)
+        with subprocess.Popen(command, pass_fds=[theirs], process_group=founder.pid, **options) as child:
             try:
                 yield child
             finally:
-                if child.poll() is None:  # some sandboxes do not deliver a pipe's signal
-                    with suppress(ProcessLookupError):
-                        os.killpg(child.pid, signal.SIGKILL) if apart else child.terminate()
+                with suppress(ProcessLookupError):
+                    os.killpg(founder.pid, signal.SIGKILL)
+
+
+@contextmanager
+def pipe() -> Iterator[tuple[int, int]]:
+    """The reading and the writing end of a pipe, for the length of the block."""
+    read, write = os.pipe()
+    with os.fdopen(write, "wb", 0), os.fdopen(read, "rb", 0):
+        yield read, write
+
+
+def _arm(lifeline: int, owner: int, number: int) -> None:
+    """Have the kernel signal `owner` once this pipe's other end closes, as it does even on SIGKILL."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, owner)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, number)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def run(
@@ -63,7 +82,7 @@ def run(
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     printed = bytearray()
     try:
-        with tethered(command, apart=True, cwd=folder, **streams) as child:
+        with _apart(command, cwd=folder, **streams) as child:
             assert child.stdout is not None
             _listen({**(readers or {}), child.stdout.fileno(): printed.extend}, timeout)
             status = child.wait(timeout)
