@@ -82,6 +82,7 @@ def test_findings_that_a_release_stored_are_drawn(run, stored):
         (["run/run.json"], None, None, "neither a run folder nor a table"),
         (["run/metrics.jsonl"], None, None, "neither a run folder nor a table"),
         (["run/a.csv"], "a.csv", "model,bic\nx,1\n", "expected a column named 'decisions'"),
+        (["run/a.csv"], "a.csv", "model,decisions,parameters,loglik,bic,r2\nx,1,1,-1,low,0\n", "line 2: bic"),
         (["run"], "findings.json", '{"format": 9}', "Upgrade Playout"),
         (["run"], "findings.json", '{"format": 1, "step": 30}', "findings.json is damaged: verdict"),
         (["run"], "findings.json", "{", "findings.json is damaged"),

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from playout.engine.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict, counted
-from playout.runtime.errors import InputError
+from playout.runtime.errors import InputError, brief
 from playout.runtime.intervals import mean_interval
 from playout.runtime.tables import read_table, table_format
 
@@ -53,12 +53,15 @@ def _read(path: Path) -> pl.DataFrame:
     if table is None or "model" not in table:
         raise InputError(f"{path} is neither a run folder nor a table that mouselab fit wrote")
     columns = {name: table.texts(name) for name in ("pid", "model") if name in table}
-    columns |= {name: table.floats(name, optional=True) for name in _FITTED}
     columns |= {name: table.numbers(name) for name in _NEEDED[:2]}
+    for name in (*_FITTED, *_NEEDED[2:], "heldout_loglik"):
+        cells = table.texts(table.find(name) if name in _NEEDED else name, optional=True)
+        columns[name] = table.floats(name, optional=True)
+        if len(wrong := (columns[name].is_null() & (cells.str.strip_chars() != "")).arg_true()):
+            raise table.error(wrong[0], f"{name} should be a number, found {brief(cells[wrong[0]])}")
     # What a model rules out has an infinite log-likelihood, which JSON leaves empty.
-    for name, worst in (("loglik", -math.inf), ("bic", math.inf), ("r2", -math.inf)):
-        columns[name] = table.floats(table.find(name), optional=True).fill_null(worst)
-    fits = pl.DataFrame(columns | {"heldout_loglik": table.floats("heldout_loglik", optional=True)})
+    ruled_out = {"loglik": -math.inf, "bic": math.inf, "r2": math.nan}
+    fits = pl.DataFrame(columns | {name: columns[name].fill_null(x) for name, x in ruled_out.items()})
     if not ranking(fits)["bic"].is_finite().any() or (fits["decisions"] < 1).any():
         raise InputError(f"{path}: expected a model with some decisions and a finite bic")
     return fits
@@ -76,7 +79,7 @@ def _verdict(best: pl.DataFrame) -> Verdict:
         return Estimate(label, float(values.mean()) if len(values) else math.nan, interval)
 
     model, cases = best["model"][0], counted(int(best["decisions"].sum()), "decision")
-    note = f"{model} has the lowest BIC. "
+    note = f"The model {model} has the lowest BIC. " + "Its likelihood is cross-validated. " * held_out
     note += "Means and intervals are over people." if "pid" in best else "Intervals need --per-person."
     return Verdict(
         measure="log-likelihood of a decision",
