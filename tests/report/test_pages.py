@@ -126,3 +126,6 @@ def test_a_table_of_fits_has_a_page(view):
     text = view(playout.write_report("fits.parquet"))
     assert "On data that it trained on" in text
     assert "−1.300" in text
+    fits.head(3).write_csv("fits.csv")
+    with pytest.raises(playout.InputError, match="the same decisions"):
+        playout.write_report("fits.csv")

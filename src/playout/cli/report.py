@@ -19,7 +19,9 @@ class _Config:
     Runs that differ only in seed are pooled. No model is loaded, and none of a run's code is run.
     """
 
-    runs: Annotated[Positional[tuple[Path, ...]], arg(metavar="RUN ...")] = ()
+    runs: Annotated[
+        Positional[tuple[Path, ...]], arg(metavar="RUN ...", help_behavior_hint="(required)")
+    ] = ()
     """Run folders, finished or not, or tables that mouselab fit wrote."""
 
 

@@ -62,7 +62,10 @@ def _read(path: Path) -> pl.DataFrame:
     # What a model rules out has an infinite log-likelihood, which JSON leaves empty.
     ruled_out = {"loglik": -math.inf, "bic": math.inf, "r2": math.nan}
     fits = pl.DataFrame(columns | {name: columns[name].fill_null(x) for name, x in ruled_out.items()})
-    if not ranking(fits)["bic"].is_finite().any() or (fits["decisions"] < 1).any():
+    if (models := ranking(fits))["decisions"].n_unique() > 1:  # the one with the fewest would look the best
+        counts = brief(dict(models.select("model", "decisions").cast({"decisions": pl.Int64}).rows()))
+        raise InputError(f"{path}: expected every model to cover the same decisions, found {counts}")
+    if not models["bic"].is_finite().any() or (fits["decisions"] < 1).any():
         raise InputError(f"{path}: expected a model with some decisions and a finite bic")
     return fits
 
