@@ -29,9 +29,13 @@ SEEDS = range(3)
 
 
 def on_each_seed(measure: Callable[..., dict], cases: Iterable[tuple]) -> Iterator[tuple[tuple, dict]]:
-    """Each case, with the figures that `measure(*case, seed)` gives on every seed. Two run at a time."""
+    """Each case, with the figures that `measure(*case, seed)` gives on every seed.
+
+    Two run at a time, on a core each, or as many as `SLATE_PROCESSES` says.
+    """
     os.environ |= {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    processes = int(os.environ.get("SLATE_PROCESSES", "2"))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         runs = {case: [pool.submit(measure, *case, seed) for seed in SEEDS] for case in cases}
         for case, futures in runs.items():
             results = [future.result() for future in futures]

@@ -1,4 +1,4 @@
-"""The online loop's learners against the hidden-truth user, online and from 20,000 logged lists alone."""
+"""The online loop's learners against the hidden-truth user, online and from 10,000 logged lists alone."""
 
 import tempfile
 from functools import cache
@@ -12,7 +12,7 @@ import playout
 from playout.domains.slate import SlateOnlineConfig
 
 LEARNERS = ("supervised", "q", "sarsa", "mc", "mbcal")
-ROUNDS = 5
+ROUNDS, BATCHES = 8, 10
 world = cache(World)
 
 
@@ -28,7 +28,7 @@ def user(list_ids: np.ndarray, items: np.ndarray, responses: np.ndarray) -> np.n
 
 
 def measure(learner: str, seed: int) -> dict[str, float]:
-    log, found = world().log(*world().clicks(world().requests["train"][:300], 20_000, seed)), {}
+    log, found = world().log(*world().clicks(world().requests["train"][:300], 10_000, seed)), {}
     for from_logs in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             log.select("list_id", "item_id", "topic", "position", "click").write_parquet(
@@ -39,6 +39,7 @@ def measure(learner: str, seed: int) -> dict[str, float]:
                 "from_logs": from_logs,
                 "seed": seed,
                 "steps": ROUNDS,
+                "round_batches": BATCHES,
                 "device": "cpu",
             }
             run = playout.train(
