@@ -30,6 +30,8 @@ class Forked:
 
     def __init__(self, *arguments, function=None, before=None, **env):
         self.logs = Path(f"process-{os.urandom(4).hex()}").absolute()
+        for stream in (".1", ".2"):
+            self.logs.with_suffix(stream).touch()
         env = os.environ | {name: str(value) for name, value in env.items()}
         self.process = _CONTEXT.Process(target=_child, args=(function, arguments, before, env, self.logs))
         self.process.start()
@@ -48,7 +50,7 @@ def _child(function, arguments, before, env, logs):
 
     os.environ.update(env)
     for stream in (1, 2):
-        os.dup2(os.open(logs.with_suffix(f".{stream}"), os.O_WRONLY | os.O_CREAT), stream)
+        os.dup2(os.open(logs.with_suffix(f".{stream}"), os.O_WRONLY), stream)
     if before:
         before()
     sys.exit(function(*arguments) if function else main([str(argument) for argument in arguments]))

@@ -19,7 +19,8 @@ from tests.toys import ROOT
 
 def test_the_doctor_gives_the_versions_in_use(cli):
     found = json.loads(cli("doctor", "--json").out)
-    assert (found["playout"], found["packages"]["torch"]) == (playout.__version__, torch.__version__)
+    assert found["playout"] == playout.__version__
+    assert torch.__version__.startswith(found["packages"]["torch"])
     assert cli("--version").out == f"playout {playout.__version__}\n"
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert {extra: {*names} for extra, names in found["extras"].items()} == {

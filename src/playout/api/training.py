@@ -16,7 +16,7 @@ from playout.core.distributed import together
 from playout.domains.registry import domain_of, find_domain
 from playout.engine import loop
 from playout.engine.config import RunConfig, WorkersConfig
-from playout.engine.job import Job, Phase
+from playout.engine.job import Job, Phase, RolloutJob
 from playout.engine.storage import load_selected
 from playout.learn.base import Learner
 from playout.runtime.config import checked, to_toml
@@ -44,8 +44,8 @@ def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progr
             prepared = find_domain(domain).prepare(config, draft.data)
             job = build(domain, prepared, draft, device)
             job.check()
-            if not job.phases:
-                _make(_main(job))  # for its complaints
+            if isinstance(job, RolloutJob) and not job.phases:
+                _make(_main(job))  # for its complaints; making such a learner is quick, and changes nothing
             write_text(draft.config, to_toml(storable(job.config)))
             draft.start(domain, job.inputs())
             settle(job, publish_numbered(draft, domain) if path is None else publish(draft, path))

@@ -19,7 +19,7 @@ _EXTRAS = {
     "cluster": ["distributed"],
     "gym": ["gymnasium"],
     "maze": ["optuna"],
-    "mouselab": ["numba", "optuna"],
+    "mouselab": ["matplotlib", "numba", "optuna"],
     "text": ["transformers", "peft"],
 }
 

@@ -11,6 +11,10 @@ import playout
 from playout import InputError
 from playout.domains.gym import GymConfig
 
+TAXI, CLIFF = (
+    max(x for x in gymnasium.registry if x.startswith(name)) for name in ("Taxi-", "CliffWalking-")
+)
+
 
 class Picky(gymnasium.Env):
     """Numbers its actions from -1, forbids a different one at each step, and reuses its arrays."""
@@ -38,7 +42,7 @@ class Picky(gymnasium.Env):
 gymnasium.register("Picky-v0", Picky, max_episode_steps=8)
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Taxi-v4", "FrozenLake-v1", "Picky-v0"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", TAXI, "FrozenLake-v1", "Picky-v0"])
 def test_sampled_episodes_replay_in_plain_gymnasium(env_id):
     run = playout.train(GymConfig(env_id=env_id, steps=1, batch_size=4), "run")
     Path("seeds.csv").write_text("seed\n5\n77\n123456789012\n")
@@ -52,7 +56,7 @@ def test_sampled_episodes_replay_in_plain_gymnasium(env_id):
 
 
 def test_a_time_limit_is_bootstrapped(rng):
-    run = playout.train(GymConfig(env_id="CliffWalking-v1", max_episode_steps=5, steps=1), "run")
+    run = playout.train(GymConfig(env_id=CLIFF, max_episode_steps=5, steps=1), "run")
     episodes = playout.rollout(run.task, run.policy, run._setup.test[:3], rng=rng)
     assert episodes.lengths.tolist() == [5, 5, 5]
     assert episodes.truncated.all()
@@ -92,7 +96,7 @@ def test_an_id_that_imports_a_module_needs_consent():
     [
         (["Pendulum-v1"], "action space should be Discrete, found Box"),
         (["Blackjack-v1"], "observation space should be Box or Discrete, found Tuple"),
-        (["CliffWalking-v1"], "--max-episode-steps"),
+        ([CLIFF], "--max-episode-steps"),
         (["Cartpole-v1"], "Did you mean: `CartPole`"),
         (["CartPole-v1", "--env-kwargs", "a=1"], "should be a JSON object"),
         (["CartPole-v1", "--env-kwargs", '{"a": 1}'], "unexpected keyword argument 'a'"),

@@ -163,3 +163,9 @@ def test_another_target_is_linked_by_lld(sources):
 def test_the_example(tmp_path, capsys):
     example.main(tmp_path)
     assert "linked text, held out: -" in capsys.readouterr().out
+
+
+def test_evolution_alone_trains(corpus):
+    config = inline.InlineConfig(corpus=corpus, search_steps=0, steps=1, directions=1, hidden=(4,))
+    playout.train(config, "run")
+    assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["train/failed"] == 0

@@ -150,8 +150,6 @@ class RewardJob(Job[RewardConfig]):
         values = torch.tensor([label.value for label in self.train], dtype=torch.float64)
         values = values / 2 if self.kind == "difference" else values
         mean, deviation = (0.0, 1.0) if self.kind == "best" else _moments(values)
-        self.model.gain.fill_(1)  # a run may make its learner more than once
-        self.model.bias.fill_(0)
         centre, spread = _moments(self._judge(self.held["samples"]))
         self.model.gain.fill_(deviation / spread)
         self.model.bias.fill_(mean - centre * deviation / spread)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
-from playout.runtime.errors import InputError
+from playout.runtime.errors import InputError, require_extra
 from playout.runtime.files import atomic, make_folder
 from playout.runtime.terminal import printable
 
@@ -24,6 +24,8 @@ _INK, _FAINT, _BEST = "#1f2328", "#8c959f", "#e16f24"
 def check_destination(path: Path | None) -> None:
     if path is not None and (path.suffix.lower() not in _FORMATS or path.is_dir()):
         raise InputError(f"{path}: expected the name of a picture, ending in {', '.join(_FORMATS)}")
+    if path is not None:
+        require_extra("matplotlib", "mouselab")
 
 
 def draw_belief(path: Path, env: Env, belief: Array, q: Array) -> None:
