@@ -1,6 +1,7 @@
 """Build projects that the policy never saw, with CMake at -Oz: plainly, and through playout-cc."""
 
 import argparse
+import re
 from pathlib import Path
 
 from _inline import UNSEEN, WORK, build, call, changes, size, source
@@ -37,7 +38,8 @@ def check(name: str, plain: Path, ours: Path) -> str:
 def row(name: str, policy: str) -> list[object]:
     plain, ours = WORK / "builds" / f"{name}-plain", WORK / "builds" / f"{name}-policy"
     seconds = build(name, plain, None), build(name, ours, policy)
-    objects = [path.relative_to(plain) for path in plain.rglob("*.o") if "CompilerId" not in str(path)]
+    objects = [path.relative_to(plain) for path in plain.rglob("*.o")]
+    objects = [path for path in objects if not re.search("CompilerId|_CMakeLTOTest", str(path))]
     larger = sum(size(ours / path).text > size(plain / path).text for path in objects)
     before, after = (size(*folder.glob(UNSEEN[name].programs)) for folder in (plain, ours))
     took = f"{seconds[0]:.1f} s → {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.2f}×)"

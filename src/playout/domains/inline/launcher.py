@@ -5,6 +5,7 @@ status are the compiler's own. A build starts this once for each file, so it imp
 """
 
 import os
+import re
 import signal
 import sys
 import time
@@ -103,7 +104,10 @@ def _improve(compiler: str, command: Command, source: Source, seconds: float) ->
     advisor = policy.tuned or policy
     with tempfile.TemporaryDirectory(prefix="playout-") as folder:
         made = Path(folder, target.name)
-        arguments = [*words(command.flags), "-fno-crash-diagnostics", *source.words, "-o", str(made)]
+        flags = words(command.flags)
+        # Warnings have been given, and take time. A limit on stack frames must hold for this object too.
+        quiet = [] if any(re.search("frame-larger-than|stack-usage", flag) for flag in flags) else ["-w"]
+        arguments = [*flags, *quiet, "-fno-crash-diagnostics", *source.words, "-o", str(made)]
         with_default = not clang.faulty or policy.network.with_default
         answers = clang.advise(arguments, advisor, _timeout(seconds), with_default=with_default).answers
         advised = made.read_bytes()
