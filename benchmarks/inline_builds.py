@@ -35,14 +35,14 @@ def check(name: str, plain: Path, ours: Path) -> str:
     return "same output"
 
 
-def row(name: str, policy: str) -> list[object]:
+def row(name: str, policy: str, repeats: int) -> list[object]:
     plain, ours = WORK / "builds" / f"{name}-plain", WORK / "builds" / f"{name}-policy"
-    seconds = build(name, plain, None), build(name, ours, policy)
+    turns = [(build(name, plain, None), build(name, ours, policy)) for _ in range(repeats)]
     objects = [path.relative_to(plain) for path in plain.rglob("*.o")]
     objects = [path for path in objects if not re.search("CompilerId|_CMakeLTOTest", str(path))]
     larger = sum(size(ours / path).text > size(plain / path).text for path in objects)
     before, after = (size(*folder.glob(UNSEEN[name].programs)) for folder in (plain, ours))
-    took = f"{seconds[0]:.1f} s → {seconds[1]:.1f} s ({seconds[1] / seconds[0]:.2f}×)"
+    took = ", ".join(f"{old:.1f} s → {new:.1f} s ({new / old:.2f}×)" for old, new in turns)
     return [name, *changes(before, after), f"{larger} of {len(objects)}", took, check(name, plain, ours)]
 
 
@@ -50,9 +50,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("projects", nargs="*", default=list(UNSEEN))
     parser.add_argument("--policy", default="", help="an absolute path; by default, the shipped policy")
+    parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
     print_table(
         "Linked programs (targets: text −4%, code not larger, googletest's build at most 2.3×)",
         ["Project", "Text", "Machine code", "Objects larger", "Build", "Check"],
-        (row(name, arguments.policy) for name in arguments.projects),
+        (row(name, arguments.policy, arguments.repeats) for name in arguments.projects),
     )

@@ -1,6 +1,10 @@
-"""The compiles of one update of evolution strategies, on one worker and on two."""
+"""The compiles of one update of evolution strategies, on one worker and on two.
 
-from contextlib import ExitStack
+One worker is also timed on a single core, since waking an idle core for each question is slow.
+"""
+
+import copy
+import os
 from functools import partial
 
 import torch
@@ -15,27 +19,34 @@ from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
 from playout.learn.es import ESSettings, Population, Strategy
 
+CORES = os.sched_getaffinity(0)
 
-def evaluate(objective: Savings, population: Population, results: list[torch.Tensor]) -> None:
+
+def evaluate(
+    objective: Savings, population: Population, cores: set[int], results: list[torch.Tensor]
+) -> None:
     objective.practice.cache.clear()
+    os.sched_setaffinity(0, cores)
     results.append(objective(population.vectors, population.seeds))
+    os.sched_setaffinity(0, CORES)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     leveldb = Corpus.open(corpus("leveldb", TRAINING["leveldb"]))
     modules = [module for module in leveldb.modules if module.decisions]
     policy, contenders, results = InlinePolicy(DESIGNS["compact"]), {}, []
-    settings = ESSettings(share_seed=False, relative_noise=True)
-    population = Strategy(get_vector(policy), settings).ask(seed=0)
-    with ExitStack() as stack:
-        for workers in (1, 2):
-            compiler = stack.enter_context(Compiler(leveldb, 300, workers, None))
-            practice = Practice(compiler, modules, policy.network(), code_weight=1.0, seed=0)
-            policy.calibrate(practice.heuristic.values)
-            contenders[workers] = partial(evaluate, Savings(policy, practice, 1), population, results)
-        seconds = median_seconds(contenders, repeats=5)
+    population = Strategy(get_vector(policy), ESSettings(share_seed=False, relative_noise=True)).ask(seed=0)
+    with Compiler(leveldb, 300, 2, None) as two:
+        practice = Practice(two, modules, policy.network(), code_weight=1.0, seed=0)
+        policy.calibrate(practice.heuristic.values)
+        alone = copy.copy(practice)
+        alone.compiler = Compiler(leveldb, 300, 1, None)
+        ways = {"1": (alone, CORES), "1, on one core": (alone, {min(CORES)}), "2": (practice, CORES)}
+        for name, (each, cores) in ways.items():
+            contenders[name] = partial(evaluate, Savings(policy, each, 1), population, cores, results)
+        seconds = median_seconds(contenders, repeats=3)
     assert all(torch.equal(each, results[0]) for each in results)
-    rows = [[workers, f"{took:.2f}", f"{seconds[1] / took:.2f}×"] for workers, took in seconds.items()]
-    print_table(
-        f"{len(population.seeds)} compiles of leveldb (target 1.7×)", ["Workers", "Seconds", "Speed-up"], rows
-    )
+    rows = [[name, f"{took:.2f}", f"{took / seconds['2']:.2f}×"] for name, took in seconds.items()]
+    header = ["Workers", "Seconds", "Speed-up of two"]
+    print_table(f"{len(population.seeds)} compiles of leveldb (target 1.7×)", header, rows)
