@@ -1,38 +1,23 @@
 """How training grows with the log, and how fast its re-ranker serves. Items have 300 features."""
 
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ["POLARS_MAX_THREADS"] = "1"  # everything here is measured on one core
 
+from _process import measure
 from _slate import CANDIDATES, K, World
 from _timing import median_seconds, print_table
 
 from playout.domains import slate
 
-PEAK = """
-import sys
-from pathlib import Path
-from playout.cli.main import main
-assert main(sys.argv[1:]) == 0
-print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-"""
-
 
 def training(world: World, lists: int, folder: Path) -> list[str]:
     world.log(*world.clicks(world.requests["train"], lists, 0)).write_csv(log := folder / f"{lists}.csv")
-    arguments = ["slate", "train", log, "--out", folder / str(lists), "--device", "cpu"]
-    start = time.perf_counter()
-    printed = subprocess.run(
-        [sys.executable, "-c", PEAK, *arguments], capture_output=True, text=True, check=True
-    )
-    seconds, peak = time.perf_counter() - start, int(printed.stdout.split()[-1]) / 1024
-    return [f"{lists:,}", f"{log.stat().st_size / 2**20:,.0f}", f"{seconds:.0f}", f"{peak:,.0f}"]
+    seconds, peak = measure("slate", "train", log, "--out", folder / str(lists), "--device", "cpu")
+    return [f"{lists:,}", f"{log.stat().st_size / 1e6:,.0f}", f"{seconds:.0f}", f"{peak:,.0f}"]
 
 
 def serving(world: World, run: Path) -> list[list[str]]:
@@ -66,5 +51,5 @@ if __name__ == "__main__":
         world, folder = World(), Path(name)
         with ThreadPoolExecutor(2) as pool:  # side by side, on a core each
             rows = list(pool.map(lambda lists: training(world, lists, folder), (5000, 50_000)))
-        print_table("playout slate train, from CSV", ["Lists", "MiB of log", "Seconds", "Peak MiB"], rows)
+        print_table("playout slate train, from CSV", ["Lists", "MB of log", "Seconds", "Peak MB"], rows)
         print_table("Reranking 10 candidates", ["Call", "Median"], serving(world, folder / "50000"))

@@ -6,12 +6,10 @@ a tiny one with GPT-2's tokeniser, so that what the data takes is not lost besid
 
 import itertools
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from _process import measure
 from _text import GPT2, data
 from _timing import print_table
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -19,7 +17,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 SIZES = (10_000, 100_000)
 
 
-def measure(folder: Path, source: str, field: str, count: int, *command: str) -> tuple[float, float]:
+def megabytes(folder: Path, source: str, field: str, count: int, *command: str) -> tuple[float, float]:
     """The megabytes of a file of `count` rows, and the peak of a command that ends with its name."""
     rows = itertools.cycle(map(json.loads, data(source).read_text().splitlines()))
     file = folder / f"{field}-{count}.jsonl"
@@ -27,11 +25,8 @@ def measure(folder: Path, source: str, field: str, count: int, *command: str) ->
         for number, row in zip(range(count), rows, strict=False):
             print(json.dumps(row | {field: f"{number} {row[field]}"}), file=lines)
     usual = ["--model", "model", "--steps", "2", "--response-length", "4", "--out", file.stem]
-    arguments = [sys.executable, "-m", "playout", "text", *command, file.name, *usual]
-    process = subprocess.Popen(arguments, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return file.stat().st_size / 1e6, usage.ru_maxrss * 1024 / 1e6
+    _, peak = measure("text", *command, file.name, *usual, cwd=folder)
+    return file.stat().st_size / 1e6, peak
 
 
 if __name__ == "__main__":
@@ -52,7 +47,7 @@ if __name__ == "__main__":
                 [
                     f"text {command[0]}",
                     f"{n:,}",
-                    *(f"{x:,.0f}" for x in measure(folder, source, field, n, *command)),
+                    *(f"{x:,.0f}" for x in megabytes(folder, source, field, n, *command)),
                 ]
                 for source, field, command in cases
                 for n in SIZES
