@@ -32,5 +32,5 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[gym,maze,mouselab,text,bench]'
+	$(INSTALL) '.[cluster,gym,maze,mouselab,text,dev,bench]'
 	touch $@

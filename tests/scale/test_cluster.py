@@ -31,9 +31,9 @@ def test_evaluation_is_the_same_on_a_cluster_that_loses_a_worker(kind, fault, do
 
 
 def test_a_users_code_and_problems_are_sent_along(scheduler, cli):
-    shutil.copy(toys.__file__, "mine.py")
+    shutil.copy(toys.__file__, "sent_along.py")
     Path("heights.csv").write_text("problem\n6\n2\n5\n")
-    cli("task", "train", "mine:slippery", "--steps", 1, "--out", "run")
+    cli("task", "train", "sent_along:slippery", "--steps", 1, "--out", "run")
     play = ["sample", "run", "--trust-code", "--problems", "heights.csv", "--batch-size", 1]
     cli(*play, "--out", "there.csv", "--scheduler", scheduler)
     cli(*play, "--out", "here.csv")

@@ -69,6 +69,15 @@ def test_a_larger_object_is_not_kept(launcher, sources):
     assert "kept the -Oz object" in done.stderr
 
 
+def test_a_limit_on_stack_frames_holds_for_the_policys_object(launcher, sources):
+    stricter = fake_clang('case "$all" in *channel*part1*) exec clang-22 "$@" -Wframe-larger-than=1;; esac')
+    line = [stricter, "-Oz", "-Werror", "-c", sources[0], "-o", "a.o"]
+    (_, plain), (done, ours) = both(launcher, *line, "-Wframe-larger-than=9999")
+    assert (done.returncode, ours) == (0, plain)
+    assert "stack frame size" in done.stderr
+    assert both(launcher, *line)[1][1] != plain
+
+
 @pytest.mark.parametrize(
     ("line", "reason"),
     [

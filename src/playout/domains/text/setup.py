@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -89,6 +89,7 @@ class TextJob(RolloutJob[TextConfig]):
         self.judged = Sample(config.temperature or 1.0)
         self.texts = Transcriber(tuned.task(), tuned.tokenizer)
         self.reward = TextReward(config, self.texts, self._load_reward)
+        self._judge = cache(lambda name: load_judge(name, self.device))
         framing = framing_of(config, context_length(tuned.policy.model.config))
 
         def read(path: Path, quiet: bool = False) -> list[Query]:
@@ -209,7 +210,7 @@ class TextJob(RolloutJob[TextConfig]):
         setup = super().setup_for(config)
         if not isinstance(config, _Measure):
             return setup
-        judge = load_judge(config.judge, self.device) if config.judge else None
+        judge = self._judge(config.judge) if config.judge else None
         policy = self.initial if config.initial else setup.policy
         return replace(setup, policy=policy, columns=partial(self._measures, config.initial, judge))
 
