@@ -86,6 +86,13 @@ def test_seeds_are_pooled_and_only_settings_that_differ_are_shown(view, browser)
     assert "learning_rate\t0.1\t0.5" in text
     assert "batch_size" not in text
     assert browser.evaluate("document.querySelector('.plot').querySelectorAll('polygon').length") == 2
+    # One run of each pool has its mazes beside the other's, and the rest are folded away.
+    assert [f"Pictures of {run.name}" in text for run in runs] == [False, True, False, True]
+    left, right = browser.evaluate(
+        "[...document.querySelectorAll('.abreast .boards')].map(x => x.getBoundingClientRect().toJSON())"
+    )
+    assert left["right"] < right["left"]
+    assert left["top"] < right["bottom"]
 
 
 def test_users_text_stays_text(view, cli):

@@ -7,7 +7,7 @@ from pathlib import Path
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.domains.inline.config import CorpusConfig, TuneConfig
-from playout.runtime.terminal import printable
+from playout.runtime.terminal import counted, printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +30,12 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
     if options.json:
         print(json.dumps({"out": str(options.out), "clang": corpus.version, "modules": rows}))
         return
-    print(printable(f"Wrote {len(rows):,} modules from clang {corpus.version} to {options.out}"))
+    print(printable(f"Wrote {counted(len(rows), 'module')} from clang {corpus.version} to {options.out}"))
     for split in ("train", "dev", "test"):
         if part := [row for row in rows if row["split"] == split]:
             decisions, text = (sum(row[key] for row in part) for key in ("decisions", "text"))
             projects = ", ".join(dict.fromkeys(row["project"] for row in part))
-            figures = f"{len(part):,} of them, {decisions:,} decisions, {text:,} bytes of text"
+            figures = f"{len(part):,} of them, {counted(decisions, 'decision')}, {text:,} bytes of text"
             print(printable(f"  {split:<6}{figures} ({projects})"))
 
 

@@ -11,7 +11,7 @@ from playout.cli.command import Command, TableOptions
 from playout.cli.parsing import Options
 from playout.domains.mouselab import config as settings
 from playout.runtime.errors import require_extra
-from playout.runtime.terminal import printable
+from playout.runtime.terminal import counted, printable
 
 if TYPE_CHECKING:
     import polars as pl
@@ -76,7 +76,8 @@ def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields
     interval = f" (95% interval {ci95[0]:.5g} to {ci95[1]:.5g})" if ci95 else ""
     return (
         {"episodes": len(table), "mean_return": mean, "ci95": ci95, "mean_observations": clicks},
-        f"mean return {mean:.5g}{interval} over {len(table):,} episodes, with {clicks:.3f} clicks each",
+        f"mean return {mean:.5g}{interval} over {counted(len(table), 'episode')}, "
+        f"with {clicks:.3f} clicks each",
     )
 
 
@@ -125,7 +126,7 @@ def _stream(table: "ShardedTable", out: Path) -> tuple[Fields, str]:
 
 
 def _written(rows: int, out: Path) -> tuple[Fields, str]:
-    return {"rows": rows, "out": str(out)}, f"Wrote {rows:,} rows to {out}"
+    return {"rows": rows, "out": str(out)}, f"Wrote {counted(rows, 'row')} to {out}"
 
 
 def _records(table: "pl.DataFrame") -> list[Fields]:

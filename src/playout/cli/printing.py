@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from playout.runtime.terminal import printable
+from playout.runtime.terminal import counted, printable
 
 if TYPE_CHECKING:
     from playout.api.run import Run
@@ -52,7 +52,11 @@ def print_samples(
     if out is not None:
         player.write(out)
         summary = {"episodes": player.total, "out": str(out)}
-        print(json.dumps(summary) if as_json else printable(f"Wrote {player.total:,} episodes to {out}"))
+        print(
+            json.dumps(summary)
+            if as_json
+            else printable(f"Wrote {counted(player.total, 'episode')} to {out}")
+        )
     elif as_json:
         print(json.dumps({"episodes": player.total, "samples": player.table().to_dicts()}))
     else:

@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.runtime.config import Count
-from playout.runtime.terminal import printable
+from playout.runtime.terminal import counted, printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
     summary = {"lists": lists, "rows": len(rows)}
     if out is not None:
         write_table(out, rows)
-        said = f"Wrote {len(rows):,} rows of {lists:,} lists to {out}"
+        said = f"Wrote {counted(len(rows), 'row')} of {counted(lists, 'list')} to {out}"
         print(json.dumps(summary | {"out": str(out)}) if options.json else printable(said))
     elif options.json:
         print(json.dumps(summary | {"candidates": json.loads(rows.write_json())}))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playout.runtime.intervals import mean_interval
+from playout.runtime.terminal import counted
 
 Figures = dict[str, NDArray[Any]]
 """`problem`, `return`, `length` and the domain's own figures, one value for each episode."""
@@ -44,7 +45,7 @@ class Evaluation:
         interval = f" (95% interval {self.ci95[0]:{form}} to {self.ci95[1]:{form}})" if self.ci95 else ""
         others = {"mean_length": self.mean_length} | {k: v for k, v in self.metrics.items() if k != name}
         details = ", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in others.items())
-        count = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}"
+        count = counted(self.episodes, "episode")
         return f"{name} {self.mean_return:{form}}{interval} over {count}\n{details}"
 
 

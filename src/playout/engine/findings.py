@@ -177,10 +177,6 @@ def split_of(train: Iterable[Hashable], dev: Iterable[Hashable], test: Iterable[
     return "mixed" if learned or chosen else "held out"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def estimate_in(figures: dict[str, float], name: str, label: str = "difference") -> Estimate:
     """The figure `name`, with `name_low` and `name_high` as its interval if they are there."""
     interval = (figures[f"{name}_low"], figures[f"{name}_high"]) if f"{name}_low" in figures else None

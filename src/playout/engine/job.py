@@ -31,7 +31,6 @@ from playout.engine.findings import (
     Picture,
     Split,
     Verdict,
-    counted,
     return_curves,
     split_of,
 )
@@ -42,6 +41,7 @@ from playout.learn.base import Learner
 from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
 from playout.runtime.folder import RunFolder
+from playout.runtime.terminal import counted
 
 C = TypeVar("C", bound=RunConfig)
 L = TypeVar("L", bound=LearnConfig)

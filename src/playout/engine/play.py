@@ -21,7 +21,7 @@ from playout.engine.evaluation import Evaluation, Figures, summarize, together
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
 from playout.runtime.shards import map_shards, write_shards
-from playout.runtime.terminal import Advance, progress
+from playout.runtime.terminal import Advance, counted, progress
 
 Result = TypeVar("Result")
 
@@ -200,5 +200,5 @@ def _draw(played: Played) -> list[str]:
         *(x.tolist() for x in (problem, episodes.actions, episodes.lengths, episodes.returns)), strict=True
     ):
         taken = " ".join(map(str, actions[: min(length, 20)])) + " ..." * (length > 20)
-        drawings.append(f"problem {index}: return {total:g} in {length} steps: {taken}")
+        drawings.append(f"problem {index}: return {total:g} in {counted(length, 'step')}: {taken}")
     return drawings

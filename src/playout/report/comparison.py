@@ -7,14 +7,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from playout.engine.findings import Curves, Estimate, Verdict, counted
+from playout.engine.findings import Curves, Estimate, Verdict
 from playout.report.charts import Row, colour, legend, plot, rows
 from playout.report.learning import curves_of, phase_title, pooled, suggested
 from playout.report.markup import Content, capital, figure, format_for, section, tag
-from playout.report.pictures import table
+from playout.report.pictures import draw, table
 from playout.report.records import History, Record
 from playout.report.single import contents, gallery, heading, judgement, notice, pairs, scope
 from playout.runtime.intervals import mean_interval
+from playout.runtime.terminal import counted
 
 _LONGEST_LABEL = 48
 _CHIEF = ("env_id", "env", "task", "model", "log", "learner")
@@ -30,6 +31,15 @@ class Pool:
     @property
     def verdicts(self) -> list[Verdict]:
         return [record.verdict for record in self.records if record.verdict]
+
+    @property
+    def pictured(self) -> Record:
+        """The run whose pictures stand for the pool."""
+        return max(self.records, key=lambda record: bool(record.pictures))
+
+    @property
+    def key(self) -> Element:
+        return tag("span.key", tag(f"i.{self.colour}"), self.label)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -85,15 +95,17 @@ def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
 def _part(pools: list[Pool]) -> Content:
     records = [record for pool in pools for record in pool.records]
     measures = dict.fromkeys(verdict.measure for pool in pools for verdict in pool.verdicts)
-    drawn = [(record.name, grid) for record in records if (grid := gallery(record)) is not None]
     folds = [
-        tag("details", tag("summary", f"Pictures of {name}"), grid, open=None if number else "")
-        for number, (name, grid) in enumerate(drawn)
+        tag("details", tag("summary", f"Pictures of {record.name}"), grid)
+        for pool in pools
+        for record in pool.records
+        if record is not pool.pictured and (grid := gallery(record)) is not None
     ]
     return [
         (_verdicts([p for p in pools if p.verdicts and p.verdicts[0].measure == x]) for x in measures),
         (notice(record, tag("b", f"{record.name}: ")) for record in records),
         _learning(pools),
+        _pictures(pools),
         _settings(pools),
         section("Each run", _runs(records), folds),
     ]
@@ -168,6 +180,18 @@ def _charts(pools: list[Pool]) -> Iterator[Element]:
             yield figure(title, "", plot(series, curves.against[0], percent=curves.percent, keyed=False))
 
 
+def _pictures(pools: list[Pool]) -> Element | None:
+    """A row for each kind of picture, with one run of each pool in it."""
+    abreast: dict[str, list[Element]] = {}
+    for pool in pools:
+        record = pool.pictured
+        name = tag("p.note", pool.key, f" ({record.name})" * (record.name not in pool.label))
+        for picture in record.pictures:
+            if (drawn := draw(picture, record.history)) is not None:
+                abreast.setdefault(picture.title, []).append(tag("div", name, drawn))
+    return section("Side by side", (tag("div.abreast", x) for x in abreast.values())) if abreast else None
+
+
 def _settings(pools: list[Pool]) -> Element | None:
     settings = [pool.settings for pool in pools]
     keys = _differing(settings)
@@ -175,7 +199,7 @@ def _settings(pools: list[Pool]) -> Element | None:
         return section("Settings that differ", pairs({"seed": settings[0]["seed"]}))
     if not keys:
         return section("Settings that differ", tag("p.note", "None."))
-    columns: list[Content] = ["", *(tag("span", tag(f"i.{pool.colour}"), pool.label) for pool in pools)]
+    columns: list[Content] = ["", *(pool.key for pool in pools)]
     body = [[key, *(each.get(key, "–") for each in settings)] for key in keys]
     return section("Settings that differ", table(columns, body, "settings"))
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from playout.domains.registry import config_type
-from playout.engine.findings import Estimate, Findings, Picture, Verdict, counted, estimate_in, read_findings
+from playout.engine.findings import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
 from playout.runtime.metrics import read_metrics
+from playout.runtime.terminal import counted
 
 _STOPPED = {"failed": "failed", "interrupted": "was interrupted"}
 _MEASURES = {"success": "success", "accuracy": "accuracy", "pearson": "Pearson's r", "reward": "mean reward"}

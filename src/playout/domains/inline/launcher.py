@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from playout.domains.inline.compiler.flags import Command, Source, is_clang, parse, words
 from playout.runtime.errors import InputError, PlayoutError, describe
+from playout.runtime.terminal import counted
 from playout.runtime.version import __version__
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ def _improve(compiler: str, command: Command, source: Source, seconds: float) ->
         answers = clang.advise(arguments, advisor, _timeout(seconds), with_default=with_default).answers
         advised = made.read_bytes()
     before, after = Elf(plain).size().text, Elf(advised).size().text
-    how = f"{len(answers):,} decisions" + (f", {policy.tuned.followed:,} tuned" if policy.tuned else "")
+    how = counted(len(answers), "decision") + (f", {policy.tuned.followed:,} tuned" if policy.tuned else "")
     if after >= before:
         return (
             f"kept the {command.level} object: text {before:,} bytes, and {after:,} with the policy ({how})"

@@ -20,7 +20,7 @@ from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.config import TIMEOUT
 from playout.domains.inline.modules import Module, by_project
 from playout.runtime.errors import PlayoutError
-from playout.runtime.terminal import logger, progress
+from playout.runtime.terminal import counted, logger, progress
 
 log = logger(__name__)
 
@@ -68,7 +68,7 @@ class Sizes:
     def __str__(self) -> str:
         totals, count = self.totals(), len(self.modules)
         changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in METRICS.items() if key in totals]
-        verdict = f"{', '.join(changes[:2])} against {self.level}, over {count:,} module{'s' * (count != 1)}"
+        verdict = f"{', '.join(changes[:2])} against {self.level}, over {counted(count, 'module')}"
         rows = [["bytes", f"text at {self.level}", "now", "", f"code at {self.level}", "now", ""]]
         rows += [_row(f"{row['project']}/{row['module']}", row) for row in self.modules]
         rows += [_row("all objects", totals)]

@@ -10,7 +10,8 @@ from playout.domains.maze.task import Mazes
 from playout.engine.buffer_job import BufferJob
 from playout.engine.config import SampleConfig
 from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Board, Boards, Curves, Picture, Verdict, counted, return_curves
+from playout.engine.findings import Board, Boards, Curves, Picture, Verdict, return_curves
+from playout.runtime.terminal import counted
 
 _SHOWN, _SEARCHED = 6, 256
 _CELLS = {FREE: ".", TRAP: "#", GOAL: "G"}

@@ -13,6 +13,7 @@ from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.engine.evaluation import Evaluation
 from playout.runtime.intervals import mean_interval
+from playout.runtime.terminal import counted
 
 Values = NDArray[np.float64]
 
@@ -59,7 +60,7 @@ def in_words(result: Evaluation) -> str:
     interval = f" (95% interval {result.ci95[0]:{form}} to {result.ci95[1]:{form}})" if result.ci95 else ""
     rest = f"chance {found['chance']:.1%}, log loss" if "chance" in found else "mean squared error"
     return (
-        f"{name} {found[key]:{form}}{interval} over {result.episodes:,} labels\n"
+        f"{name} {found[key]:{form}}{interval} over {counted(result.episodes, 'label')}\n"
         f"length alone {found[f'length_{key}']:{form}}, {rest} {found['loss']:.3f}"
     )
 

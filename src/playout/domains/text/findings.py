@@ -18,10 +18,10 @@ from playout.engine.findings import (
     Scatter,
     Table,
     Verdict,
-    counted,
     estimate_in,
 )
 from playout.runtime.intervals import mean_interval
+from playout.runtime.terminal import counted
 
 SHOWN = 6
 _LONGEST = 600  # characters of a text

@@ -9,6 +9,7 @@ import polars as pl
 
 from playout.engine.evaluation import Evaluation
 from playout.runtime.intervals import mean_interval
+from playout.runtime.terminal import counted
 
 _ROWS = {
     "reward": ("reward", ".3f"),
@@ -75,7 +76,7 @@ def in_words(result: Evaluation) -> str:
         low, high = found.get(f"{name}_low"), found.get(f"{name}_high")
         return f"{found[name]:+.3f}" + ("" if low is None else f" (95% interval {low:+.3f} to {high:+.3f})")
 
-    count = f"{result.episodes:,} response{'s' * (result.episodes != 1)}"
+    count = counted(result.episodes, "response")
     lines = [f"reward {result.mean_return:.3f}, a gain of {gain('gain')} over {count}"]
     lines += [f"the judge finds a gain of {gain('judge_gain')}"] if "judge" in found else []
     lines.append(f"{'':36}{'tuned':>8}{'initial':>9}")

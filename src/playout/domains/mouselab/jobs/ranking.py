@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from playout.engine.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict, counted
+from playout.engine.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
 from playout.runtime.errors import InputError, brief
 from playout.runtime.intervals import mean_interval
 from playout.runtime.tables import read_table, table_format
+from playout.runtime.terminal import counted
 
 _NEEDED = ("decisions", "parameters", "loglik", "bic", "r2")
 _FITTED = ("cost", "aspiration", "pruning", "temperature", "lapse")

@@ -26,7 +26,7 @@ from playout.domains.mouselab.training.task import MouselabTask
 from playout.domains.mouselab.training.trees import trees
 from playout.engine.config import EvalConfig, SampleConfig
 from playout.engine.evaluation import Evaluation, summarize
-from playout.engine.findings import Bars, Curves, Estimate, Picture, Split, Verdict, counted, return_curves
+from playout.engine.findings import Bars, Curves, Estimate, Picture, Split, Verdict, return_curves
 from playout.engine.job import RolloutJob
 from playout.engine.play import Player
 from playout.engine.setup import Setup
@@ -36,6 +36,7 @@ from playout.runtime.errors import InputError
 from playout.runtime.files import write_manifest
 from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import write_table
+from playout.runtime.terminal import counted
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
 _PICTURED = 1000

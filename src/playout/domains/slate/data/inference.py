@@ -14,6 +14,7 @@ from playout.domains.slate.data.cells import category, vector_size
 from playout.domains.slate.data.log import Log
 from playout.domains.slate.data.schema import LIMIT, Category, Features, Number, Schema
 from playout.runtime.tables import column_key
+from playout.runtime.terminal import counted
 
 Rows = NDArray[np.int64]
 
@@ -128,7 +129,7 @@ def explain(schema: Schema, log: Log) -> str:
         numbers = {number.name for number in features.numbers}
         for column in features.categories:
             label = "number and category" if column.name in numbers else "bag" if column.slots else "category"
-            lines[f"{side} {label}"].append(f"{column.name} ({len(column.values):,} values)")
+            lines[f"{side} {label}"].append(f"{column.name} ({counted(len(column.values), 'value')})")
         coded = {column.name for column in features.categories}
         for number in features.numbers:
             name = _column(number.name, log)
