@@ -142,6 +142,7 @@ def test_the_split_holds_out_modules_or_whole_projects(projects, counts):
         ("[]", "has no command that compiles"),
         ("[" * 200, "nested"),
         ('[{"directory": ".", "file": "a.c", "command": "cc \\u0000"}]', "entry 1: expected text"),
+        ('[{"directory": ".", "file": "a.c", "command": "cc \\ud800"}]', "entry 1: a command cannot hold"),
         ("[3]", "entry 1: expected an object, found 3"),
         ('[{"file": "a.c"}]', "entry 1: expected a path as directory, found None"),
         ('[{"directory": ".", "file": "a.c", "arguments": [1]}]', "entry 1: expected a command"),
@@ -152,6 +153,13 @@ def test_a_bad_database_is_named_with_its_entry(cli, content, message):
     Path("compile_commands.json").write_text(content)
     assert message in cli("inline", "corpus", ".", status=2).err
     assert not Path("corpus").exists()
+
+
+def test_a_source_that_its_command_does_not_compile_is_named(cli):
+    link = {"directory": ".", "file": "a.o", "command": "cc a.o"}
+    said = cli("inline", "corpus", database([link, link | {"file": "b.c"}]), status=2).err
+    assert "b.c: its command does not compile it" in said
+    assert "a.o" not in said
 
 
 def test_other_bad_input(cli, corpus, sources, monkeypatch):

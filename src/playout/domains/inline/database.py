@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 from playout.domains.inline.compiler.flags import Command, Source, parse, words
 from playout.runtime import limits
 from playout.runtime.errors import InputError, brief
+from playout.runtime.terminal import logger
 from playout.runtime.text import read_text
+
+log = logger(__name__)
 
 DATABASE = "compile_commands.json"
 _LAUNCHERS = {"playout-cc", "ccache", "sccache", "distcc", "icecc"}
@@ -75,8 +78,12 @@ def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
     line = shlex.split(line) if isinstance(line, str) else line
     if not (isinstance(line, list) and line and all(isinstance(word, str) for word in line)):
         raise ValueError(f"expected a command, or a list of strings as arguments, found {brief(line)}")
-    if "\0" in "".join([record["directory"], record["file"], *line]):
-        raise ValueError("expected text, found a null character")
+    try:
+        if b"\0" in os.fsencode("".join([record["directory"], record["file"], *line])):
+            raise ValueError("expected text, found a null character")
+    except UnicodeEncodeError as error:
+        letter = error.object[error.start]
+        raise ValueError(f"a command cannot hold {letter!a} in this locale's {error.encoding}") from None
     while len(line) > 1 and Path(line[0]).name in _LAUNCHERS:
         line = line[1:]
     folder = home / record["directory"]
@@ -85,6 +92,8 @@ def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
     if named and named[0].is_c_family:
         compiler = str(folder / line[0]) if "/" in line[0] else line[0]
         yield Entry(file, str(folder), compiler, _arguments(compiler, command, named[0]))
+    elif Source(record["file"], "none").is_c_family:
+        log.warning("left out %s: its command does not compile it as C or C++", file)
 
 
 def _arguments(compiler: str, command: Command, source: Source) -> list[str]:
