@@ -189,7 +189,7 @@ def _pictures(pools: list[Pool]) -> Element | None:
         for picture in record.pictures:
             if (drawn := draw(picture, record.history)) is not None:
                 abreast.setdefault(picture.title, []).append(tag("div", name, drawn))
-    return section("Side by side", (tag("div.abreast", x) for x in abreast.values())) if abreast else None
+    return section("Pictures", (tag("div.abreast", x) for x in abreast.values())) if abreast else None
 
 
 def _settings(pools: list[Pool]) -> Element | None:
