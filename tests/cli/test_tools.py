@@ -46,6 +46,8 @@ def test_the_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):
         ("gym train --learning", ["--learning-rate"]),
         ("maze train --learner ma", ["mapo", "mapox"]),
         ("eval cl", ["clicks.sh"]),
+        ("report one two cl", ["clicks.sh"]),
+        ("report one two --ou", ["--out"]),
     ],
 )
 def test_bash_completes(cli, typed, offered):

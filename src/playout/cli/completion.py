@@ -46,7 +46,8 @@ def _print_script(config: _Config, options: Options) -> None:
             if bool in parts:
                 parser.add_argument(flag, action="store_true")
             elif Path in parts or str in parts:
-                vars(parser.add_argument(flag))["complete"] = shtab.FILE
+                many = _POSITIONAL in parts and ... in parts  # as in tuple[Path, ...]
+                vars(parser.add_argument(flag, nargs="+" if many else None))["complete"] = shtab.FILE
             else:
                 parser.add_argument(flag, choices=[part for part in parts if isinstance(part, str)] or None)
     print(shtab.complete(root, config.shell))
