@@ -103,6 +103,16 @@ def test_amounts_with_units_or_separators_do_not_become_categories_silently(form
     assert "cost is read as a category" in warning
 
 
+@pytest.mark.parametrize(("other", "warned"), [("Café", 1), ("cafe\u0301", 1), ("café.", 1), ("cafe", 0)])
+def test_categories_that_only_look_alike_are_pointed_out(other, warned, shop, read, caplog):
+    read(
+        shop.with_columns(
+            place=pl.when(pl.col("item_id") % 2 == 0).then(pl.lit("café")).otherwise(pl.lit(other))
+        )
+    )
+    assert caplog.text.count("are different categories") == warned
+
+
 def test_a_log_that_pandas_saved_is_the_same_with_its_index_and_its_lists(shop, read):
     log, index = shop.with_columns(tags=pl.format('["a", "{}"]', "kind")), pl.int_range(pl.len())
     saved = log.with_columns(

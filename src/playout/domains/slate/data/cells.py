@@ -65,7 +65,17 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
             "save it with a decimal point, and with no unit or thousands separator.",
             *(table.path, name, brief(spelled[0])),
         )
+    elif twins := _lookalikes(spelled):
+        log.warning("%s: in %s, %s and %s are different categories", table.path, name, *map(brief, twins))
     return "category"
+
+
+def _lookalikes(cells: pl.Series) -> list[str]:
+    """Two values that differ only in case, in Unicode form or by a full stop at the end, if any do."""
+    values = cells.str.strip_chars().unique(maintain_order=True)
+    plain = values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+    repeated = plain.filter(plain.is_duplicated())
+    return values.filter(plain == repeated[0])[:2].to_list() if len(repeated) else []
 
 
 def _are_codes(cells: pl.Series) -> bool:
