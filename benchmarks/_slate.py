@@ -13,7 +13,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -89,10 +88,6 @@ class World:
         click, after = self.chances(lists)
         examined = np.cumprod(click * after + 0.95 * (1 - click), -1)
         return click[..., 0] + (examined[..., :-1] * click[..., 1:]).sum(-1)
-
-    def optimum(self, requests: np.ndarray) -> float:
-        every = np.array(list(permutations(range(CANDIDATES), K)))
-        return float(np.mean([self.value(request[every]).max() for request in requests]))
 
     def table(self, requests: np.ndarray) -> pl.DataFrame:
         items = requests.ravel()
