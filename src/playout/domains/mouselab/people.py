@@ -17,7 +17,7 @@ from playout.domains.mouselab.spelling import name_of, number
 from playout.runtime.errors import InputError, brief
 from playout.runtime.json_text import parse_cell
 from playout.runtime.tables import Table, read_table
-from playout.runtime.terminal import logger
+from playout.runtime.terminal import counted, logger
 
 log = logger(__name__)
 
@@ -138,7 +138,8 @@ def _rows(table: Table, clicks: list[Any], block: str | None) -> list[int]:
     if not rows:
         raise InputError(f"{table.path} has no Mouselab trials")
     if len(rows) < len(table):
-        log.info("%s: skipping %d rows whose trial_type is not mouselab", table.path, len(table) - len(rows))
+        others = counted(len(table) - len(rows), "row")
+        log.info("%s: skipping %s whose trial_type is not mouselab", table.path, others)
     if block is None:
         return rows
     blocks = _names(table, table.find("block"))

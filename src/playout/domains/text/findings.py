@@ -1,6 +1,7 @@
 """What the report shows of a tuned model and of a reward model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -47,10 +48,7 @@ def tuning_pictures(result: Evaluation, tuned: pl.DataFrame, initial: pl.DataFra
         {"dev": "dev/kl", "training": "train/kl"},
     )
     responses = [
-        [
-            _end(before["query"]),
-            *(f"{_start(x['response'])}\nreward {x['reward']:z.3f}" for x in (before, after)),
-        ]
+        [_end(before["query"]), _scored(before), _scored(after)]
         for before, after in zip(initial.to_dicts(), tuned.to_dicts(), strict=True)
     ]
     return [
@@ -70,12 +68,17 @@ def tuning_pictures(result: Evaluation, tuned: pl.DataFrame, initial: pl.DataFra
         ),
         Table(
             "Responses before and after",
-            "The first test prompts.",
+            "The first test prompts. ⏎ stands for a line break.",
             ["Prompt", "Before", "After"],
             responses,
             prose=True,
         ),
     ]
+
+
+def _scored(sample: dict[str, Any]) -> str:
+    response = _start(sample["response"]).replace("\n", "⏎")
+    return f"{response}\n[reward {sample['reward']:z.3f}]"
 
 
 def reward_verdict(result: Evaluation, by_length: Evaluation) -> Verdict:

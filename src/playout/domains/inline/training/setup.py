@@ -29,7 +29,7 @@ from playout.learn.es import Evolution
 from playout.runtime.errors import InputError
 from playout.runtime.files import atomic
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import logger
+from playout.runtime.terminal import counted, logger
 
 log = logger(__name__)
 
@@ -105,7 +105,7 @@ class InlineJob(Job[InlineConfig]):
         """Made when the first learner is. It also gives the policy its quantiles."""
         config, modules = self.config, _active(self._corpus, "train", "dev")
         compiler = self.resources.enter_context(Compiler(self.corpus, config.timeout, **config._where()))
-        log.info("compiling %d modules with clang's own decisions", len(modules))
+        log.info("compiling %s with clang's own decisions", counted(len(modules), "module"))
         practice = Practice(compiler, modules, self.policy.network(), config.code_weight, config.seed)
         if not self.policy.quantiles.any():
             self.policy.calibrate(practice.heuristic.values)

@@ -80,7 +80,7 @@ def make_dataset(config: LogConfig, needs_clicks: bool = True) -> Dataset:
     if unshown := events.filter(pl.col("shown") == 0)["list"].n_unique():
         if unshown == events["list"].n_unique():
             raise InputError(f"{log.path}: no row has a {log.roles.position}, so no list was shown")
-        logger.info("left out %s lists in which nothing was shown", f"{unshown:,}")
+        logger.info("left out %s in which nothing was shown", terminal.counted(unshown, "list"))
         events = events.filter(pl.col("shown") > 0)
     lists = events.filter(pl.col("list").is_first_distinct())
     if needs_clicks:
