@@ -1,13 +1,12 @@
 """The inline commands."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.domains.inline.config import CorpusConfig, TuneConfig
-from playout.runtime.terminal import counted, printable
+from playout.runtime.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +26,14 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
 
     corpus = make_corpus(config, options.out, show_progress=True)
     rows = [module.row() for module in corpus.modules]
-    if options.json:
-        print(json.dumps({"out": str(options.out), "clang": corpus.version, "modules": rows}))
-        return
-    print(printable(f"Wrote {counted(len(rows), 'module')} from clang {corpus.version} to {options.out}"))
+    lines = [f"Wrote {counted(len(rows), 'module')} from clang {corpus.version} to {options.out}"]
     for split in ("train", "dev", "test"):
         if part := [row for row in rows if row["split"] == split]:
             decisions, text = (sum(row[key] for row in part) for key in ("decisions", "text"))
             projects = ", ".join(dict.fromkeys(row["project"] for row in part))
             figures = f"{len(part):,} of them, {counted(decisions, 'decision')}, {text:,} bytes of text"
-            print(printable(f"  {split:<6}{figures} ({projects})"))
+            lines.append(f"  {split:<6}{figures} ({projects})")
+    options.show({"out": str(options.out), "clang": corpus.version, "modules": rows}, "\n".join(lines))
 
 
 def _tune(config: TuneConfig, options: _Tune) -> None:
@@ -45,11 +42,8 @@ def _tune(config: TuneConfig, options: _Tune) -> None:
     from playout.domains.inline.tuning import tune
 
     sizes = tune(config, options.out, show_progress=True)
-    if options.json:
-        print(json.dumps({"out": str(options.out), **vars(sizes), **sizes.totals()}))
-    else:
-        use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"
-        print(printable(f"Tuned: {sizes}\n{use}"))
+    use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"
+    options.show({"out": str(options.out), **vars(sizes), **sizes.totals()}, f"Tuned: {sizes}\n{use}")
 
 
 COMMANDS = {

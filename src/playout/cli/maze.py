@@ -1,13 +1,12 @@
 """The commands for the blind maze."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.domains.maze.config import GenerateConfig
-from playout.runtime.terminal import printable
+from playout.runtime.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +21,11 @@ def _generate(config: GenerateConfig, options: _Folder) -> None:
     splits = write_splits(config, options.out)
     counts = {split: len(made.mazes) for split, made in splits.items()}
     unsolvable = sum(made.unsolvable for made in splits.values())
-    if options.json:
-        print(json.dumps({"out": str(options.out), **counts, "unsolvable": unsolvable}))
-    else:
-        listed = ", ".join(f"{count:,} {split}" for split, count in counts.items())
-        print(
-            printable(f"Wrote {listed} mazes to {options.out}, and dropped {unsolvable:,} unsolvable ones.")
-        )
+    listed = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    options.show(
+        {"out": str(options.out), **counts, "unsolvable": unsolvable},
+        f"Wrote {listed} mazes to {options.out}, and dropped {counted(unsolvable, 'unsolvable one')}.",
+    )
 
 
 COMMANDS = {

@@ -1,6 +1,5 @@
 """The Mouselab commands. Only `train` imports torch."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from playout.cli.command import Command, TableOptions
 from playout.cli.parsing import Options
 from playout.domains.mouselab import config as settings
 from playout.runtime.errors import require_extra
-from playout.runtime.terminal import counted, printable
+from playout.runtime.wording import aligned, counted, interval_words
 
 if TYPE_CHECKING:
     import polars as pl
@@ -73,7 +72,7 @@ def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields
     returns, trials = table["util"].to_numpy(), table["trial_id"].rank("dense").to_numpy()
     mean, clicks = table.select(pl.mean("util", "observations")).row(0)
     ci95 = mean_interval(returns, trials)
-    interval = f" (95% interval {ci95[0]:.5g} to {ci95[1]:.5g})" if ci95 else ""
+    interval = interval_words(ci95, ".5g")
     return (
         {"episodes": len(table), "mean_return": mean, "ci95": ci95, "mean_observations": clicks},
         f"mean return {mean:.5g}{interval} over {counted(len(table), 'episode')}, "
@@ -139,16 +138,12 @@ def _records(table: "pl.DataFrame") -> list[Fields]:
 
 def _shown(table: "pl.DataFrame") -> str:
     """Aligned columns, without those that are empty."""
-    columns = []
-    for column in table:
-        if column.null_count() < len(table):
-            cells = [
-                column.name,
-                *("" if x is None else f"{x:.6g}" if type(x) is float else str(x) for x in column),
-            ]
-            align, width = ">" if column.dtype.is_numeric() else "<", max(map(len, cells))
-            columns.append([f"{cell:{align}{width}}" for cell in cells])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+    filled = table.select(column for column in table if column.null_count() < len(table))
+    rows = (
+        ["" if x is None else f"{x:.6g}" if type(x) is float else str(x) for x in row]
+        for row in filled.rows()
+    )
+    return aligned([filled.columns, *rows], "".join(">" if x.is_numeric() else "<" for x in filled.dtypes))
 
 
 def _command(
@@ -163,7 +158,7 @@ def _command(
             check_destination(options.out, *(Path(x) for key in _INPUTS if (x := getattr(config, key, None))))
         with announcing():
             fields, text = job(config, options.out)
-        print(json.dumps(fields) if options.json else printable(text))
+        options.show(fields, text)
 
     return Command(summary, config, options, run)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 from dataclasses import MISSING, dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ class Options:
     """A TOML file of settings, named as the flags are. Flags override it."""
     json: bool = False
     """Print the result as one JSON object."""
+
+    def show(self, fields: dict[str, Any], words: str) -> None:
+        """Print a result in the form that was asked for."""
+        print(json.dumps(fields) if self.json else printable(words))
 
 
 def parse(program: str, config: type, options: type[Options], arguments: list[str]) -> tuple[Any, Any]:

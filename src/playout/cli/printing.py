@@ -7,7 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from playout.runtime.terminal import counted, printable
+from playout.runtime.terminal import printable
+from playout.runtime.wording import counted
 
 if TYPE_CHECKING:
     from playout.api.run import Run

@@ -1,6 +1,5 @@
 """`playout report`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ from tyro.conf import Positional, arg
 
 from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.runtime.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +33,7 @@ def _report(config: _Config, options: _Options) -> None:
     from playout import write_report
 
     out = write_report(*config.runs, out=options.out)
-    print(json.dumps({"out": str(out)}) if options.json else printable(f"Wrote {out}"))
+    options.show({"out": str(out)}, f"Wrote {out}")
 
 
 COMMANDS = {"report": Command("write a page about a run, or compare runs", _Config, _Options, _report)}

@@ -1,6 +1,5 @@
 """The commands that work on a run of any kind."""
 
-import json
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,7 +9,6 @@ from playout.cli.command import Command, RunOptions, TableOptions
 from playout.cli.printing import print_run, print_samples
 from playout.engine.config import EvalConfig, SampleConfig
 from playout.runtime.config import Count
-from playout.runtime.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ def _sample(config: SampleConfig, options: _Sample) -> None:
 def _eval(config: EvalConfig, options: _Eval) -> None:
     run = options.load()
     result = run._evaluate(config, show_progress=True)
-    print(json.dumps(result._as_dict()) if options.json else printable(run._job.describe(result)))
+    options.show(result._as_dict(), run._job.describe(result))
 
 
 def _resume(config: _ResumeConfig, options: _Resume) -> None:

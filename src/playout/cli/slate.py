@@ -10,7 +10,8 @@ from tyro.conf import Positional, arg
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.runtime.config import Count
-from playout.runtime.terminal import counted, printable
+from playout.runtime.terminal import printable
+from playout.runtime.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
     if out is not None:
         write_table(out, rows)
         said = f"Wrote {counted(len(rows), 'row')} of {counted(lists, 'list')} to {out}"
-        print(json.dumps(summary | {"out": str(out)}) if options.json else printable(said))
+        options.show(summary | {"out": str(out)}, said)
     elif options.json:
         print(json.dumps(summary | {"candidates": json.loads(rows.write_json())}))
     else:

@@ -1,7 +1,5 @@
 """The commands for language models."""
 
-import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,12 +10,12 @@ from playout.cli.command import Command, TableOptions, TrustOptions
 from playout.cli.parsing import Options
 from playout.cli.printing import print_samples
 from playout.domains.text import TextSampleConfig, export
-from playout.runtime.terminal import printable
+from playout.runtime.terminal import logger
 
 if TYPE_CHECKING:
     from playout.engine.play import Player
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +41,7 @@ class _ExportConfig:
 
 def _export(config: _ExportConfig, options: _Export) -> None:
     export(options.run, config.out, trust_remote_code=options.trust_remote_code)
-    print(
-        json.dumps({"out": str(config.out)})
-        if options.json
-        else printable(f"Wrote the model to {config.out}")
-    )
+    options.show({"out": str(config.out)}, f"Wrote the model to {config.out}")
 
 
 def _sample(config: TextSampleConfig, options: _Sample) -> None:

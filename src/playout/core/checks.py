@@ -1,7 +1,6 @@
 """Checks that a task or a policy keeps its side of the contract. Each plays real episodes."""
 
 import copy
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +14,9 @@ from playout.core.rollout import rollout
 from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
 from playout.core.watch import WatchedPolicy, WatchedTask
 from playout.runtime.errors import InputError
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _PROBLEMS = 5
 _TEMPERATURE = 0.7  # not 1, to catch a `score` that ignores it

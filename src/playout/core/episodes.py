@@ -46,6 +46,12 @@ def _widened(episodes: Episodes, actions: int) -> Tensor:
     return torch.nn.functional.pad(legal, (0, actions - legal.shape[2])) | ~valid[..., None]
 
 
+def sequences(episodes: Episodes) -> list[tuple[int, ...]]:
+    """Each episode's actions, without the padding."""
+    rows = zip(episodes.actions.tolist(), episodes.lengths.tolist(), strict=True)
+    return [tuple(actions[:length]) for actions, length in rows]
+
+
 def best_attempts(episodes: Episodes, attempts: int) -> Episodes:
     """Of each `attempts` episodes in a row, the first with the highest return."""
     best = episodes.returns.view(-1, attempts).argmax(1)

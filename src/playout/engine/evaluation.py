@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted, interval_words
 
 Figures = dict[str, NDArray[Any]]
 """`problem`, `return`, `length` and the domain's own figures, one value for each episode."""
@@ -42,7 +42,7 @@ class Evaluation:
 
     def __str__(self) -> str:
         name, form = ("success", ".1%") if self._passes else ("mean return", ".5g")
-        interval = f" (95% interval {self.ci95[0]:{form}} to {self.ci95[1]:{form}})" if self.ci95 else ""
+        interval = interval_words(self.ci95, form)
         others = {"mean_length": self.mean_length} | {k: v for k, v in self.metrics.items() if k != name}
         details = ", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in others.items())
         count = counted(self.episodes, "episode")

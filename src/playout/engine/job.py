@@ -41,7 +41,7 @@ from playout.learn.base import Learner
 from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
 from playout.runtime.folder import RunFolder
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 C = TypeVar("C", bound=RunConfig)
 L = TypeVar("L", bound=LearnConfig)

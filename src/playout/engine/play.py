@@ -21,7 +21,8 @@ from playout.engine.evaluation import Evaluation, Figures, summarize, together
 from playout.engine.setup import Setup
 from playout.runtime.errors import InputError
 from playout.runtime.shards import map_shards, write_shards
-from playout.runtime.terminal import Advance, counted, progress
+from playout.runtime.terminal import Advance, progress
+from playout.runtime.wording import counted
 
 Result = TypeVar("Result")
 

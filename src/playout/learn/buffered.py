@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from playout.core.choose import Greedy
-from playout.core.episodes import join
+from playout.core.episodes import join, sequences
 from playout.core.types import Episodes, Scores
 from playout.learn import weights
 from playout.learn.adam import AdamSettings
 from playout.learn.base import GradientLearner, Metrics, Practice, State
-from playout.learn.buffers import Replays, SuccessBuffers, sequences
+from playout.learn.buffers import Replays, SuccessBuffers
 from playout.learn.weights import Candidates
 from playout.runtime.errors import InputError
 from playout.runtime.ranks import ranks

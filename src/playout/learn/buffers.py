@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from playout.core.batch import Batch, count_rows, map_leaves, take, to_device
 from playout.core.choose import Forced
-from playout.core.episodes import join
+from playout.core.episodes import join, sequences
 from playout.core.rollout import rollout
 from playout.core.types import Episodes
 from playout.learn.base import Practice
@@ -26,12 +26,6 @@ _ADVICE = "buffers need right solutions, and a task in which the same actions al
 def succeeded(episodes: Episodes) -> Tensor:
     """Bool [B]. An episode is a success if its return is above zero."""
     return episodes.returns > 0
-
-
-def sequences(episodes: Episodes) -> list[Solution]:
-    """Each episode's actions."""
-    rows = zip(episodes.actions.tolist(), episodes.lengths.tolist(), strict=True)
-    return [tuple(actions[:length]) for actions, length in rows]
 
 
 class SuccessBuffers(nn.Module):

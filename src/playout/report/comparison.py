@@ -15,7 +15,7 @@ from playout.report.pictures import draw, table
 from playout.report.records import History, Record
 from playout.report.single import contents, gallery, heading, judgement, notice, pairs, scope
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _LONGEST_LABEL = 48
 _CHIEF = ("env_id", "env", "task", "model", "log", "learner")
@@ -144,7 +144,7 @@ def seeds_row(estimates: list[Estimate], label: str, look: str, note: str, perce
     values = [each.value for each in estimates]
     if len({*values}) == 1:  # seeds that agree exactly leave the doubt that comes from the test data
         return Row(replace(estimates[0], label=label), look, note=note)
-    interval = mean_interval(np.array(values), np.arange(len(values)))
+    interval = mean_interval(np.array(values))
     if interval and percent and 0 <= min(values) <= max(values) <= 1:  # Student's may overshoot what can be
         interval = max(interval[0], 0), min(interval[1], 1)
     return Row(Estimate(label, fmean(values), interval), look, values, note)

@@ -10,7 +10,7 @@ from playout.engine.findings import Estimate, Findings, Picture, Verdict, estima
 from playout.runtime.errors import InputError
 from playout.runtime.folder import RunFolder
 from playout.runtime.metrics import read_metrics
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _STOPPED = {"failed": "failed", "interrupted": "was interrupted"}
 _MEASURES = {"success": "success", "accuracy": "accuracy", "pearson": "Pearson's r", "reward": "mean reward"}

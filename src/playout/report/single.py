@@ -9,7 +9,7 @@ from playout.report.learning import curves_of, draw_curves, every_metric, phase_
 from playout.report.markup import Content, Format, capital, format_for, plain, section, tag
 from playout.report.pictures import draw
 from playout.report.records import Record
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 
 def single(record: Record) -> Content:

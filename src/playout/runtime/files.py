@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from playout.runtime.errors import InputError, PlayoutError
 from playout.runtime.version import FORMATS, check_format
 
@@ -84,6 +82,8 @@ def writing_to(purpose: Path) -> Iterator[None]:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The system drops the lock when the process dies."""
+    from filelock import FileLock, Timeout  # slow to import, and the compiler launcher takes no lock
+
     lock = FileLock(folder / LOCK)
     try:
         lock.acquire(blocking=False)

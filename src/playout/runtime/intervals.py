@@ -5,7 +5,9 @@ from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 
-def mean_interval(values: NDArray[np.float64], groups: NDArray[np.int64]) -> tuple[float, float] | None:
+def mean_interval(
+    values: NDArray[np.float64], groups: NDArray[np.int64] | None = None
+) -> tuple[float, float] | None:
     """A 95% interval for the mean of `values`, or None if there is only one.
 
     Values of one group (episodes of one problem) are not independent, so the standard error
@@ -15,9 +17,9 @@ def mean_interval(values: NDArray[np.float64], groups: NDArray[np.int64]) -> tup
     """
     if len(values) < 2:
         return None
-    distinct, index = np.unique(groups, return_inverse=True)
-    if len(distinct) == 1:
-        index = np.arange(len(values))
+    if groups is None or (groups == groups[0]).all():
+        groups = np.arange(len(values))
+    index = np.unique(groups, return_inverse=True)[1]
     count, mean = int(index.max()) + 1, float(values.mean())
     variance = float(np.square(np.bincount(index, values - mean)).sum()) / len(values) ** 2
 

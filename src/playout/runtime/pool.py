@@ -6,7 +6,6 @@ its worker dies or seems to hang.
 """
 
 import itertools
-import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,8 +13,9 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self
 
-from playout.runtime.errors import InputError, PlayoutError, require_extra
+from playout.runtime.errors import PlayoutError, require_extra
 from playout.runtime.executors import Executor, Processes, Result, Shard, Threads, Work
+from playout.runtime.machine import seconds_from
 from playout.runtime.ranks import among, ranks
 from playout.runtime.seeds import derive_seed
 from playout.runtime.terminal import logger
@@ -129,7 +129,8 @@ class Pool(Generic[Shard, Result]):
 
     def _await(self, running: deque[_Order]) -> Result:
         """An overdue shard goes to a second worker too, and the first answer counts."""
-        order, began, patience = running[0], time.monotonic(), max(_patience(), _SLOW * self._longest)
+        order, began = running[0], time.monotonic()
+        patience = max(seconds_from("PLAYOUT_PATIENCE", 300), _SLOW * self._longest)
         while not (done := wait(order.attempts, patience, FIRST_COMPLETED).done):
             stuck = self._started().suspect(order.attempts[0]) if len(order.attempts) == 1 else set()
             action = "giving it to another worker too" if stuck else "still waiting"
@@ -143,10 +144,3 @@ class Pool(Generic[Shard, Result]):
         if len(order.attempts) == 1:
             self._longest = max(self._longest, time.monotonic() - began)
         return done.pop().result()
-
-
-def _patience() -> float:
-    text = os.environ.get("PLAYOUT_PATIENCE", "300")
-    if not text.replace(".", "", 1).isdecimal() or not float(text):
-        raise InputError(f"PLAYOUT_PATIENCE should be a number of seconds above 0, found {text!r}")
-    return float(text)

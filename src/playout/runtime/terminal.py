@@ -1,4 +1,4 @@
-"""Progress on stderr, counts in words, and users' text made safe to print."""
+"""Progress on stderr, and users' text made safe to print."""
 
 import logging
 import re
@@ -17,10 +17,6 @@ Advance = Callable[[int, str], None]
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing. Newlines and tabs stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def logger(name: str) -> logging.Logger:

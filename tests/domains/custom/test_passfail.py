@@ -13,9 +13,9 @@ import playout
 from examples import programs
 from playout import PassFail, PlayoutError
 from playout.core.context import seeded_globals
+from playout.core.episodes import sequences
 from playout.domains.custom import TaskConfig
 from playout.domains.custom.verified import verified_setup
-from playout.learn.buffers import sequences
 from tests import toys
 
 NAME = f"{__name__}:task"

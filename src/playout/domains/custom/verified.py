@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from playout.core.batch import fingerprint
+from playout.core.episodes import sequences
 from playout.core.types import Episodes
 from playout.domains.custom.cases import Case, Rules
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.writing import Cases, WritingPolicy, WritingTask
 from playout.engine.setup import Setup
-from playout.learn.buffers import Solution, sequences
+from playout.learn.buffers import Solution
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import read_table
 

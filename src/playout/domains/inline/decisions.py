@@ -6,14 +6,13 @@ It has a byte for each decision: the answer, and seven bits of a hash of the que
 """
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from playout.domains.inline.compiler.channel import Advisor, Answer, Question, columns
 from playout.runtime.errors import InputError
-from playout.runtime.version import check_format
+from playout.runtime.files import read_manifest
 
 MANIFEST = "decisions.json"
 FOLDER = "decisions"
@@ -57,7 +56,7 @@ class Tuned:
     def __init__(self, path: Path, fallback: Advisor) -> None:
         self.path, self.fallback = path, fallback
         self.follower: _Follower | None = None
-        _read(path / MANIFEST)
+        read_manifest(path / MANIFEST, "decisions")
 
     def __call__(self, names: Sequence[str]) -> Answer:
         self.follower = _Follower(names, self.records, self.fallback)
@@ -96,17 +95,8 @@ class _Follower:
 
 
 def read_steps(path: Path) -> bytes:
-    fields = _read(path)
+    fields = read_manifest(path, "decisions")
     try:
         return bytes.fromhex(fields["steps"])
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{path} is damaged: expected steps in hexadecimal") from None
-
-
-def _read(path: Path) -> dict[str, str]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    check_format("decisions", fields.get("format") if isinstance(fields, dict) else None, path)
-    return fields

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from playout.domains.inline.compiler.flags import Command, Source, is_clang, parse, words
 from playout.runtime.errors import InputError, PlayoutError, describe
-from playout.runtime.terminal import counted
+from playout.runtime.machine import seconds_from
 from playout.runtime.version import __version__
+from playout.runtime.wording import counted
 
 if TYPE_CHECKING:
     from playout.domains.inline.compiler.channel import Answer
@@ -110,7 +111,8 @@ def _improve(compiler: str, command: Command, source: Source, seconds: float) ->
         quiet = [] if any(re.search("frame-larger-than|stack-usage", flag) for flag in flags) else ["-w"]
         arguments = [*flags, *quiet, "-fno-crash-diagnostics", *source.words, "-o", str(made)]
         with_default = not clang.faulty or policy.network.with_default
-        answers = clang.advise(arguments, advisor, _timeout(seconds), with_default=with_default).answers
+        timeout = seconds_from("PLAYOUT_TIMEOUT", 60 + 10 * seconds)
+        answers = clang.advise(arguments, advisor, timeout, with_default=with_default).answers
         advised = made.read_bytes()
     before, after = Elf(plain).size().text, Elf(advised).size().text
     how = counted(len(answers), "decision") + (f", {policy.tuned.followed:,} tuned" if policy.tuned else "")
@@ -148,13 +150,6 @@ class _Policy:
 
     def __call__(self, names: Sequence[str]) -> "Answer":
         return self.network(names)
-
-
-def _timeout(plain_seconds: float) -> float:
-    text = os.environ.get("PLAYOUT_TIMEOUT")
-    if text and not (text.replace(".", "", 1).isdecimal() and float(text)):
-        raise InputError(f"PLAYOUT_TIMEOUT should be a number of seconds above 0, found {text!r}")
-    return float(text) if text else 60 + 10 * plain_seconds
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -20,7 +20,8 @@ from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.config import TIMEOUT
 from playout.domains.inline.modules import Module, by_project
 from playout.runtime.errors import PlayoutError
-from playout.runtime.terminal import counted, logger, progress
+from playout.runtime.terminal import logger, progress
+from playout.runtime.wording import aligned, counted
 
 log = logger(__name__)
 
@@ -74,13 +75,8 @@ class Sizes:
         rows += [_row("all objects", totals)]
         rows += [_row(f"{row['project']}, linked", row, "linked_") for row in self.projects]
         rows += [_row("all projects, linked", totals, "linked_")] if len(self.projects) > 1 else []
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-            for name, *cells in rows
-        ]
         failures = [f"{self.failed:,} more failed to compile, and are left out."] if self.failed else []
-        return "\n".join([verdict, *lines, *failures])
+        return "\n".join([verdict, aligned(rows, "<>>>>>>"), *failures])
 
 
 def _row(name: str, figures: dict[str, Any], prefix: str = "") -> list[str]:

@@ -12,6 +12,7 @@ from playout.domains.maze.pickles import is_pickle, read_pickle
 from playout.runtime.errors import InputError, brief
 from playout.runtime.tables import Table, read_table, write_table
 from playout.runtime.terminal import logger
+from playout.runtime.wording import counted
 
 log = logger(__name__)
 
@@ -34,7 +35,7 @@ def read_mazes(path: Path, tokens: int, seed: int = 0) -> list[Maze]:
     if not mazes:
         raise InputError(f"{path} holds no maze with a path")
     if pathless:
-        log.warning("%s: left out %d unsolvable mazes, which have no path to describe", path, pathless)
+        log.warning("%s: left out %s, with no path to describe", path, counted(pathless, "unsolvable maze"))
     return mazes
 
 

@@ -11,7 +11,7 @@ from playout.engine.buffer_job import BufferJob
 from playout.engine.config import SampleConfig
 from playout.engine.evaluation import Evaluation
 from playout.engine.findings import Board, Boards, Curves, Picture, Verdict, return_curves
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _SHOWN, _SEARCHED = 6, 256
 _CELLS = {FREE: ".", TRAP: "#", GOAL: "G"}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from playout.core.episodes import sequences
 from playout.core.types import Episodes, Step
 from playout.domains.maze.files import MAX_STEPS, read_mazes
 from playout.domains.maze.maze import FREE, GOAL, MOVES, TRAP, Maze
@@ -88,5 +89,5 @@ class MazeTask:
 
 def taken_paths(episodes: Episodes) -> list[tuple[Maze, list[int]]]:
     """Each episode's maze and actions."""
-    rows = zip(episodes.problem.tolist(), episodes.actions.tolist(), episodes.lengths.tolist(), strict=True)
-    return [(episodes.problems.source[problem], actions[:length]) for problem, actions, length in rows]
+    rows = zip(episodes.problem.tolist(), sequences(episodes), strict=True)
+    return [(episodes.problems.source[problem], [*actions]) for problem, actions in rows]

@@ -17,7 +17,8 @@ from playout.domains.mouselab.spelling import name_of, number
 from playout.runtime.errors import InputError, brief
 from playout.runtime.json_text import parse_cell
 from playout.runtime.tables import Table, read_table
-from playout.runtime.terminal import counted, logger
+from playout.runtime.terminal import logger
+from playout.runtime.wording import counted
 
 log = logger(__name__)
 

@@ -3,7 +3,7 @@
 from playout.domains.slate.verdict import confounded
 from playout.engine.evaluation import Evaluation
 from playout.engine.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _CLAIMS = {"evaluator_claim": "evaluator", "simulator_claim": "simulator"}
 _PAIRED = "The difference is taken list by list, so its interval can be narrower than the result's."

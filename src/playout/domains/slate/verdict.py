@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from playout.domains.slate.metrics import Floats
 from playout.engine.evaluation import Evaluation
 from playout.runtime.intervals import bootstrap_interval
+from playout.runtime.wording import interval_words
 
 _FIXED = 0.5  # above this agreement of positions, a judge cannot show a lift
 _PREDICTION = {
@@ -57,7 +58,7 @@ def confounded(figures: Mapping[str, float]) -> bool:
 def in_words(result: Evaluation, source: str, unit: str) -> str:
     """`source` is whose estimate leads, and `unit` what a list earns."""
     found = result.metrics
-    interval = f" (95% interval {result.ci95[0]:.3f} to {result.ci95[1]:.3f})" if result.ci95 else ""
+    interval = interval_words(result.ci95, ".3f")
     verdict = "No lift can be shown."
     if found["lift_shown"]:
         share = f" ({found['lift'] / found['baseline']:+.0%})" if found["baseline"] > 0 else ""

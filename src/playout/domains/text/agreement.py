@@ -13,7 +13,7 @@ from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.engine.evaluation import Evaluation
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted, interval_words
 
 Values = NDArray[np.float64]
 
@@ -57,7 +57,7 @@ def in_words(result: Evaluation) -> str:
     key, name, form = (
         ("accuracy", "accuracy", ".1%") if "accuracy" in found else ("pearson", "Pearson's r", ".3f")
     )
-    interval = f" (95% interval {result.ci95[0]:{form}} to {result.ci95[1]:{form}})" if result.ci95 else ""
+    interval = interval_words(result.ci95, form)
     rest = f"chance {found['chance']:.1%}, log loss" if "chance" in found else "mean squared error"
     return (
         f"{name} {found[key]:{form}}{interval} over {counted(result.episodes, 'label')}\n"

@@ -22,7 +22,7 @@ from playout.engine.findings import (
     estimate_in,
 )
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 SHOWN = 6
 _LONGEST = 600  # characters of a text

@@ -1,7 +1,6 @@
 """A Hugging Face causal language model as a policy, run through its own `forward`."""
 
 import inspect
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ from playout.domains.text.head import score_tokens
 from playout.domains.text.packing import FastLayers, standing_in
 from playout.domains.text.queries import Query
 from playout.runtime.errors import InputError
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 class _Context(NamedTuple):

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from playout.engine.evaluation import Evaluation
+from playout.engine.findings import estimate_in
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted, interval_words
 
 _ROWS = {
     "reward": ("reward", ".3f"),
@@ -73,8 +74,7 @@ def in_words(result: Evaluation) -> str:
     found = result.metrics
 
     def gain(name: str) -> str:
-        low, high = found.get(f"{name}_low"), found.get(f"{name}_high")
-        return f"{found[name]:+.3f}" + ("" if low is None else f" (95% interval {low:+.3f} to {high:+.3f})")
+        return f"{found[name]:+.3f}{interval_words(estimate_in(found, name).interval, '+.3f')}"
 
     count = counted(result.episodes, "response")
     lines = [f"reward {result.mean_return:.3f}, a gain of {gain('gain')} over {count}"]

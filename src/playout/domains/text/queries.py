@@ -1,6 +1,5 @@
 """From prompts to the queries that a model sees."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from playout.domains.text.chat import as_messages, plain, render
 from playout.domains.text.prompts import Prompt
 from playout.runtime.errors import InputError
+from playout.runtime.terminal import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _CHUNK = 1024
 

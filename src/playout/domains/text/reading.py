@@ -1,6 +1,5 @@
 """How a model that judges reads a prompt and a response."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from playout.domains.text.chat import Text, plain, render
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "other": 16384}
 _PADDING = {"cpu": 96, "other": 4096}

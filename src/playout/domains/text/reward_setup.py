@@ -1,6 +1,5 @@
 """A reward run: its labels, split once and kept in the run, and the fitting of a model to them."""
 
-import logging
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,8 +28,9 @@ from playout.learn.adam import AdamSettings
 from playout.learn.supervised import Supervised
 from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _GPT2, _GPT2_SIZE = "openai-community/gpt2", 50257
 _HELD_OUT = {"test": 1000, "dev": 256}

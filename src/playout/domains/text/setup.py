@@ -1,6 +1,5 @@
 """A text run: its prompts, split once and kept in the run, and the tuning of a model on them."""
 
-import logging
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -37,8 +36,9 @@ from playout.engine.play import Player, Stage
 from playout.engine.setup import Setup
 from playout.learn.base import Learner
 from playout.learn.on_policy import KLPenalty
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 P = TypeVar("P", bound=PlayConfig)
 _HELD_OUT = {"test": 256, "dev": 64}

@@ -1,12 +1,13 @@
 """Holding out prompts or labels."""
 
-import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-log = logging.getLogger(__name__)
+from playout.runtime.terminal import logger
+
+log = logger(__name__)
 
 T = TypeVar("T")
 FEWEST = 10

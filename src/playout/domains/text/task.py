@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from playout.core.episodes import sequences
 from playout.core.types import Episodes, Step
 from playout.domains.text.queries import Query, decode
 
@@ -34,8 +35,8 @@ class TextTask:
 
 def written(episodes: Episodes) -> list[tuple[Query, list[int]]]:
     """Each episode's query, and the tokens of its response."""
-    rows = zip(episodes.problem.tolist(), episodes.actions.tolist(), episodes.lengths.tolist(), strict=True)
-    return [(episodes.problems[problem], actions[:length]) for problem, actions, length in rows]
+    rows = zip(episodes.problem.tolist(), sequences(episodes), strict=True)
+    return [(episodes.problems[problem], [*actions]) for problem, actions in rows]
 
 
 @dataclass(frozen=True)

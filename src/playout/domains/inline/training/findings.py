@@ -5,7 +5,7 @@ from typing import Any
 from playout.domains.inline.sizes import METRICS
 from playout.engine.evaluation import Evaluation
 from playout.engine.findings import Bars, Curves, Estimate, Picture, Table, Verdict
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _MOST_MODULES = 30
 _TEXT = "Text is code, read-only data and unwind tables, as the size command counts it."

@@ -29,7 +29,8 @@ from playout.learn.es import Evolution
 from playout.runtime.errors import InputError
 from playout.runtime.files import atomic
 from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import counted, logger
+from playout.runtime.terminal import logger
+from playout.runtime.wording import counted
 
 log = logger(__name__)
 
@@ -194,4 +195,4 @@ def _phase(config: InlineConfig, steps: int) -> InlineConfig:
 
 
 def _interval(returns: NDArray[np.float64]) -> tuple[float, float] | None:
-    return mean_interval(returns, np.arange(len(returns))) if returns.any() else (0.0, 0.0)
+    return mean_interval(returns) if returns.any() else (0.0, 0.0)

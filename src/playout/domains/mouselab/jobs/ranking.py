@@ -10,7 +10,7 @@ from playout.engine.findings import Bars, Estimate, Findings, Picture, Scatter, 
 from playout.runtime.errors import InputError, brief
 from playout.runtime.intervals import mean_interval
 from playout.runtime.tables import read_table, table_format
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _NEEDED = ("decisions", "parameters", "loglik", "bic", "r2")
 _FITTED = ("cost", "aspiration", "pruning", "temperature", "lapse")
@@ -79,7 +79,7 @@ def _verdict(best: pl.DataFrame) -> Verdict:
 
     def estimate(label: str, values: np.ndarray) -> Estimate:
         values = values[~np.isnan(values)]  # a perfect fit does not tell what chance would give
-        interval = mean_interval(values, np.arange(len(values))) if np.isfinite(values).all() else None
+        interval = mean_interval(values) if np.isfinite(values).all() else None
         return Estimate(label, float(values.mean()) if len(values) else math.nan, interval)
 
     model, cases = best["model"][0], counted(int(best["decisions"].sum()), "decision")

@@ -1,7 +1,6 @@
 """How kernels are compiled and cached."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,9 @@ import numpy as np
 from numba.core import event
 
 from playout.domains.mouselab import env
+from playout.runtime.terminal import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -36,7 +36,7 @@ from playout.runtime.errors import InputError
 from playout.runtime.files import write_manifest
 from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import write_table
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
 _PICTURED = 1000

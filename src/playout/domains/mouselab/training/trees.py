@@ -6,7 +6,7 @@ import polars as pl
 from playout.domains.mouselab.env import Array, Env
 from playout.domains.mouselab.jobs.pictures import places_of
 from playout.engine.findings import Diagram, Node, Picture, Trees
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 _EPISODES = 3
 _MOST_NODES = 200

@@ -24,6 +24,7 @@ from playout.runtime.errors import InputError
 from playout.runtime.files import file_hash
 from playout.runtime.seeds import derive_seed
 from playout.runtime.tables import read_table, write_table
+from playout.runtime.wording import counted
 
 logger = terminal.logger(__name__)
 
@@ -80,7 +81,7 @@ def make_dataset(config: LogConfig, needs_clicks: bool = True) -> Dataset:
     if unshown := events.filter(pl.col("shown") == 0)["list"].n_unique():
         if unshown == events["list"].n_unique():
             raise InputError(f"{log.path}: no row has a {log.roles.position}, so no list was shown")
-        logger.info("left out %s in which nothing was shown", terminal.counted(unshown, "list"))
+        logger.info("left out %s in which nothing was shown", counted(unshown, "list"))
         events = events.filter(pl.col("shown") > 0)
     lists = events.filter(pl.col("list").is_first_distinct())
     if needs_clicks:

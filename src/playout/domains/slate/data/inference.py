@@ -14,7 +14,7 @@ from playout.domains.slate.data.cells import category, vector_size
 from playout.domains.slate.data.log import Log
 from playout.domains.slate.data.schema import LIMIT, Category, Features, Number, Schema
 from playout.runtime.tables import column_key
-from playout.runtime.terminal import counted
+from playout.runtime.wording import counted
 
 Rows = NDArray[np.int64]
 
