@@ -33,11 +33,23 @@ def together(request: str) -> Iterator[None]:
     if not dist.is_initialized():
         if gpu := torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=_PATIENCE)
+        with _stdout_to_stderr():  # in torch 2.9, gloo announces itself on stdout, where results go
+            dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=_PATIENCE)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     agreed = set(_gather(request)) == {request}
     with among(Ranks(dist.get_rank(), dist.get_world_size(), _gather) if agreed else Ranks()):
         yield
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _gather(value: Any) -> list[Any]:

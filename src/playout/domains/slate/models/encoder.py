@@ -200,6 +200,7 @@ def repeats(picked: Tensor, candidates: Tensor, counted: Tensor | None = None) -
     same = picked[:, :, None] == candidates[:, None]
     if counted is not None:
         same = same & counted[:, :, None, None]
-    padded = nn.functional.pad(same.float(), (0, 0, 0, 0, 2, 0))
+    # Not `pad`, which in torch 2.9 refuses a tensor with no categories.
+    padded = torch.cat([same.new_zeros(len(same), 2, *same.shape[2:]), same], 1).float()
     earlier = padded[:, 1:].cumsum(1)
     return torch.cat([padded[:, 1:], padded[:, :-1], earlier / (earlier + 1)], -1)
