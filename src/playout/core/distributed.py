@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def together(request: str) -> Iterator[None]:
     if not dist.is_initialized():
         if gpu := torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        with _stdout_to_stderr():  # in torch 2.9, gloo announces itself on stdout, where results go
+        with _muted():  # in torch 2.9, gloo announces itself on stdout, where results go
             dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=_PATIENCE)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     agreed = set(_gather(request)) == {request}
@@ -42,9 +43,11 @@ def together(request: str) -> Iterator[None]:
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def _muted() -> Iterator[None]:
+    """Discard what native code writes to stdout."""
     kept = os.dup(1)
-    os.dup2(2, 1)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
     try:
         yield
     finally:
