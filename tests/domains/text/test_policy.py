@@ -184,8 +184,8 @@ def test_the_engines_learners_tune_a_language_model(name):
         learner = PPO(work, adam, PPOSettings(samples=4, epochs=1, value_weight=0.1, whiten_rewards=True), kl)
     else:
         learner = GroupReinforce(work, adam, GroupSettings(method=name), kl)
-    first, *_, last = [learner.update(generator("cpu", update)) for update in range(40)]
+    first, *_, last = updates = [learner.update(generator("cpu", update)) for update in range(40)]
     assert (first["kl"], first["approx_kl"]) == pytest.approx((0, 0), abs=1e-5)
-    assert first["return"] < 0.3 < 0.7 < last["return"]
+    assert first["return"] < 0.3 < 0.7 < sum(each["return"] for each in updates[-10:]) / 10
     assert last["kl"] > 1
     assert last["kl_coef"] > 0.05
