@@ -74,7 +74,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(name, content):
         ("a.jsonl", LINES + "3\n", "line 3: expected a JSON object"),
         ("a.jsonl", LINES + '{"id": 1}\n', "line 3: score is missing"),
         ("a.jsonl", LINES + '{"score": "\\ud83d"}\n', "line 3: score holds half"),
-        ("a.jsonl", "[" * 5000, "too deeply nested"),
+        ("a.jsonl", "[" * 200_000, "too deeply nested"),
         ("a.json", '[{"score": 1}, {"score": [2]}]', r"row 2: score should be a number, found '\[2\]'"),
         ("a.parquet", CLEAN, "not a readable Parquet file"),
         ("a.xlsx", CLEAN, "expected a table ending in"),
