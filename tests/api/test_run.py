@@ -88,21 +88,74 @@ def test_a_run_that_cannot_be_read_says_why(run, name, old, new, message):
         playout.load("run", trust_code=True)
 
 
-STORED = sorted((Path(__file__).parents[1] / "stored").glob("*/run.json"))
+STORED = Path(__file__).parents[1] / "stored"
+RELEASED_KINDS = {
+    "a0aaa11": {
+        "custom": ("custom", "ppo"),
+        "es": ("custom", "es"),
+        "gym": ("gym", "double-q"),
+        "inline": ("inline", "es"),
+        "maze": ("maze", "mapox"),
+        "mouselab": ("mouselab", "bayes"),
+        "mouselab-network": ("mouselab", "rloo"),
+        "passfail": ("custom", "merl"),
+        "slate": ("slate", "rloo"),
+        "slate-online": ("slate-online", "mbcal"),
+        "text": ("text", "rloo"),
+        "text-lora-grpo": ("text", "grpo"),
+        "text-ppo": ("text", "ppo"),
+        "text-reward": ("text-reward", None),
+    }
+}
+"""The domain and the learner of each kind of run that a release could write."""
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.parent.name)
+def stored_with(name):
+    return [pytest.param(path.parent, id=path.parent.name) for path in sorted(STORED.glob(f"*/{name}"))]
+
+
+def settings_of(run):
+    return tomllib.loads((run / "config.toml").read_text())
+
+
+def code_of(run):
+    """The Python code that a stored run names, by the name that it has here."""
+    settings = settings_of(run)
+    if "task" in settings:
+        return [named(settings["task"].partition(":")[2])]
+    return [settings["reward"]] if ":" in settings.get("reward", "") else []
+
+
+@pytest.mark.parametrize("release", RELEASED_KINDS)
+def test_every_kind_of_run_of_a_release_is_stored(release):
+    found = {}
+    for run in STORED.glob(f"{release}-*"):
+        domain = json.loads((run / "run.json").read_text())["domain"]
+        found[run.name.removeprefix(f"{release}-")] = (domain, settings_of(run).get("learner"))
+        assert (run / "resumed.json").exists() == domain.startswith("text")
+    assert found == RELEASED_KINDS[release]
+
+
+@pytest.mark.parametrize("stored", stored_with("run.json"))
 def test_a_run_stored_by_each_release_gives_its_result_and_goes_on(stored):
-    shutil.copytree(stored.parent, "run")
-    manifest = json.loads(stored.read_text())
-    task = tomllib.loads(Path("run/config.toml").read_text()).get("task")
-    code = [named(task.partition(":")[2])] if manifest["domain"] == "custom" else []
+    shutil.copytree(stored, "run")
+    manifest, code = json.loads((stored / "run.json").read_text()), code_of(stored)
     found = playout.load("run", code=code).evaluate()
     assert (found.mean_return, found.mean_length) == pytest.approx(
         (manifest["result"]["mean_return"], manifest["result"]["mean_length"])
     )
     playout.resume("run", steps=manifest["step"] + 1, code=code)
     assert json.loads(Path("run/run.json").read_text())["step"] == manifest["step"] + 1
+
+
+@pytest.mark.parametrize("stored", stored_with("resumed.json"))
+def test_a_stored_text_run_goes_on_as_it_would_have_under_its_release(stored):
+    shutil.copytree(stored, "run")
+    updates = json.loads((stored / "resumed.json").read_text())
+    playout.resume("run", steps=updates[-1]["step"], code=code_of(stored))
+    lines = Path("run/metrics.jsonl").read_text().splitlines()[-len(updates) :]
+    for found, expected in zip(map(json.loads, lines), updates, strict=True):
+        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
 def test_every_public_name_resolves():
