@@ -15,11 +15,11 @@ import torch
 from _timing import print_table
 
 from playout import Greedy, get_vector, rollout
+from playout.algorithms.es import ESSettings, Strategy
 from playout.core.context import seeded_globals
 from playout.core.population import play_population
 from playout.domains.gym.task import GymTask
-from playout.learn.es import ESSettings, Strategy
-from playout.policies.mlp import MLPPolicy
+from playout.nn.mlp import MLPPolicy
 
 SEEDS, POPULATION, DIMENSIONS = range(3), 32, 1000
 

@@ -11,13 +11,13 @@ import torch
 from _inline import TRAINING, corpus
 from _timing import median_seconds, print_table
 
+from playout.algorithms.es import ESSettings, Population, Strategy
 from playout.core.vectors import get_vector
 from playout.domains.inline.compiling import Compiler
 from playout.domains.inline.modules import Corpus
 from playout.domains.inline.training.learners import Savings
 from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
-from playout.learn.es import ESSettings, Population, Strategy
 
 CORES = os.sched_getaffinity(0)
 

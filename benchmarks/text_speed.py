@@ -25,7 +25,7 @@ def ours(folder: Path) -> list[float]:
     from playout.core.context import generator
     from playout.domains.text import TextConfig
     from playout.domains.text.setup import prepare
-    from playout.runtime.folder import RunFolder
+    from playout.io.folder import RunFolder
 
     sizes = {"batch_size": PROMPTS, "samples_per_problem": SAMPLES, "threads": 1}
     config = TextConfig(**setting(folder), **sizes, learning_rate=RATE, kl_coef=BETA)

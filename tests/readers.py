@@ -18,8 +18,8 @@ from playout.domains.mouselab.people import read_people, read_trials
 from playout.domains.mouselab.policies import find_policy
 from playout.domains.text.labels import read_labels
 from playout.domains.text.prompts import read_prompts
-from playout.engine.buffer_results import read_auxiliary
-from playout.runtime.config import read_config
+from playout.io.settings import read_config
+from playout.trainer.buffer_results import read_auxiliary
 
 GRID = [[-1] * 5, [-1, 0, 0, 1, -1], [-1, 0, 0, 0, -1], [-1, 0, 0, 0, -1], [-1] * 5]
 LONG_ID, TEXT = "9223372036854775807", 'café, "two"\nlines'

@@ -6,8 +6,8 @@ The names in `__all__`, here and in each `playout.domains.NAME`, are the public 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from playout.runtime.errors import InputError, PlayoutError
-from playout.runtime.version import __version__
+from playout.errors import InputError, PlayoutError
+from playout.io.version import __version__
 
 if TYPE_CHECKING:
     from playout.api.report import write_report
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
     from playout.core.vectors import get_vector, set_vector
     from playout.domains.custom.passfail import PassFail
-    from playout.engine.evaluation import Evaluation
-    from playout.engine.setup import Setup
+    from playout.trainer.evaluation import Evaluation
+    from playout.trainer.setup import Setup
 
 __all__ = [
     "Episodes",
@@ -62,8 +62,8 @@ _LAZY = {
     "core.types": ("Episodes", "Output", "Policy", "Scores", "Step", "Task"),
     "core.vectors": ("get_vector", "set_vector"),
     "domains.custom.passfail": ("PassFail",),
-    "engine.evaluation": ("Evaluation",),
-    "engine.setup": ("Setup",),
+    "trainer.evaluation": ("Evaluation",),
+    "trainer.setup": ("Setup",),
 }
 
 

@@ -14,10 +14,10 @@ from playout import InputError
 from playout.domains.custom import TaskConfig
 from playout.domains.gym import GymConfig
 from playout.domains.maze import MazeConfig
-from playout.engine.storage import load_checkpoint
-from playout.runtime.errors import NonFiniteError
-from playout.runtime.files import exclusive
-from playout.runtime.folder import RunFolder
+from playout.errors import NonFiniteError
+from playout.io.files import exclusive
+from playout.io.folder import RunFolder
+from playout.trainer.storage import load_checkpoint
 from tests.toys import named
 
 SMALL = {"steps": 12, "batch_size": 8, "eval_every": 3, "checkpoint_every": 4}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from playout.cli.commands import COMMANDS
-from playout.runtime.terminal import printable
+from playout.errors import printable
 from tests.toys import named
 
 CARTPOLE = ["gym", "train", "CartPole-v1"]

@@ -74,7 +74,7 @@ def test_a_flag_takes_the_same_kind_of_value_in_every_command():
 
 SIXTH = '''
 from dataclasses import dataclass
-from playout.engine.config import LearnConfig
+from playout.trainer.config import LearnConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ClimbConfig(LearnConfig):

@@ -8,7 +8,7 @@ from playout.domains.maze.config import GenerateConfig
 from playout.domains.maze.generate import write_splits
 from playout.domains.maze.policy import PositionPolicy, RelativePolicy
 from playout.domains.maze.task import MazeTask, load_mazes
-from playout.policies.mlp import MLPPolicy
+from playout.nn.mlp import MLPPolicy
 from tests.toys import Climb, Recurrent
 
 

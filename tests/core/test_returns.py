@@ -3,8 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playout.core.moments import RunningMoments
-from playout.core.returns import discounted_returns, gae, leave_one_out, standardize_groups, whiten
+from playout.core.estimators import (
+    RunningMoments,
+    discounted_returns,
+    gae,
+    leave_one_out,
+    standardize_groups,
+    whiten,
+)
 
 LENGTHS = st.lists(st.integers(1, 19), min_size=1, max_size=4)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout import Forced, Greedy, InputError, Output, Sample, Step, rollout
-from playout.runtime.errors import NonFiniteError
+from playout.errors import NonFiniteError
 from tests.toys import Climb, Recurrent, Slippery, climbs, replay
 
 

@@ -15,7 +15,7 @@ import pytest
 import playout
 from playout import InputError
 from playout.cli.main import main
-from playout.runtime.files import exclusive
+from playout.io.files import exclusive
 from tests import kinds
 from tests.forked import Forked, at_change, with_files_up_to
 from tests.kinds import outcome

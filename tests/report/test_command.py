@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import playout
-from playout.runtime.folder import RunFolder
+from playout.io.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored"
 

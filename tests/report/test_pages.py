@@ -12,9 +12,9 @@ import playout
 from playout.domains.custom import TaskConfig
 from playout.domains.inline.training import findings as inlining
 from playout.domains.maze import MazeConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Findings, read_findings, write_findings
-from playout.runtime.folder import RunFolder
+from playout.io.folder import RunFolder
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Findings, read_findings, write_findings
 from tests import kinds
 from tests.toys import climb
 

@@ -16,14 +16,14 @@ from playout.core.batch import row_keys
 from playout.domains.custom import TaskConfig
 from playout.domains.text.findings import reward_pictures, reward_verdict
 from playout.domains.text.labels import Label
-from playout.engine.config import EvalConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Estimate, Verdict, read_findings, split_of
 from playout.report.charts import Axis
 from playout.report.comparison import pools, seeds_row
 from playout.report.learning import pooled
 from playout.report.records import History, Record
 from playout.report.single import judgement
+from playout.trainer.config import EvalConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Estimate, Verdict, read_findings, split_of
 from tests import kinds
 from tests.forked import Forked, at_change
 from tests.toys import climb, named

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from playout import InputError
-from playout.runtime.shards import map_shards
+from playout.parallel.shards import map_shards
 from tests import kinds, toys
 
 

@@ -13,18 +13,18 @@ import polars as pl
 import pytest
 import torch
 
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.base import Practice
+from playout.algorithms.buffered import BufferLearner, BufferSettings
+from playout.algorithms.buffers import SuccessBuffers
+from playout.algorithms.group import GroupReinforce, GroupSettings
+from playout.algorithms.on_policy import KLPenalty
+from playout.algorithms.ppo import PPO, PPOSettings
+from playout.algorithms.q import QLearning, QSettings
+from playout.algorithms.supervised import Supervised
 from playout.core.distributed import together
 from playout.core.vectors import get_vector
-from playout.learn.adam import AdamSettings
-from playout.learn.base import Practice
-from playout.learn.buffered import BufferLearner, BufferSettings
-from playout.learn.buffers import SuccessBuffers
-from playout.learn.group import GroupReinforce, GroupSettings
-from playout.learn.on_policy import KLPenalty
-from playout.learn.ppo import PPO, PPOSettings
-from playout.learn.q import QLearning, QSettings
-from playout.learn.supervised import Supervised
-from playout.runtime.ranks import among, ranks
+from playout.parallel.ranks import among, ranks
 from tests import kinds
 from tests.forked import Forked, at_change
 from tests.toys import ClimbByTwos, Recurrent, Slippery
@@ -162,7 +162,7 @@ def test_the_ranks_divide_the_samples_and_one_gives_them_in_order(cli):
 
 
 def _who_computes():
-    from playout.runtime.shards import map_shards
+    from playout.parallel.shards import map_shards
 
     with together(""):
         print(*map_shards(lambda shard, seed: os.environ["RANK"], range(5), seed=0))

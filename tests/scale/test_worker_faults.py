@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from playout import PlayoutError
-from playout.runtime.shards import map_shards, write_shards
+from playout.parallel.shards import map_shards, write_shards
 from tests.scale.shards import noted
 
 

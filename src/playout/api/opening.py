@@ -9,12 +9,12 @@ import torch
 
 from playout.core.context import limited_threads, seeded_globals, without_dropout
 from playout.domains.registry import config_type, find_domain
-from playout.engine.config import LearnConfig, RunConfig, WorkersConfig
-from playout.engine.job import Job, RolloutJob
-from playout.engine.storage import load_selected, require_selected
-from playout.runtime.errors import InputError
-from playout.runtime.folder import RunFolder
-from playout.runtime.seeds import derive_seed
+from playout.errors import InputError
+from playout.io.folder import RunFolder
+from playout.seeds import derive_seed
+from playout.trainer.config import LearnConfig, RunConfig, WorkersConfig
+from playout.trainer.job import Job, RolloutJob
+from playout.trainer.storage import load_selected, require_selected
 
 
 def stored_config(folder: RunFolder) -> RunConfig:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from playout.errors import InputError
+from playout.io.files import write_text, writing_to
+from playout.io.folder import RunFolder
 from playout.report.page import page
 from playout.report.records import Record, read_record
-from playout.runtime.errors import InputError
-from playout.runtime.files import write_text, writing_to
-from playout.runtime.folder import RunFolder
 
 
 def write_report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:

@@ -13,19 +13,19 @@ from torch import nn
 from playout.api.opening import open_trained, stored_config, with_consent
 from playout.core.context import limited_threads, pick_device
 from playout.core.types import Policy, Task
-from playout.engine.config import EvalConfig, RunPlayConfig, SampleConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Findings, write_findings
-from playout.engine.job import Job, RolloutJob
-from playout.engine.play import Player
-from playout.engine.setup import Setup
-from playout.engine.storage import copy_weights, save_state
+from playout.errors import InputError
+from playout.io.files import write_text
+from playout.io.folder import RunFolder, draft_run, publish
+from playout.io.settings import check_values
 from playout.report.page import page
 from playout.report.records import read_record
-from playout.runtime.config import check_values
-from playout.runtime.errors import InputError
-from playout.runtime.files import write_text
-from playout.runtime.folder import RunFolder, draft_run, publish
+from playout.trainer.config import EvalConfig, RunPlayConfig, SampleConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Findings, write_findings
+from playout.trainer.job import Job, RolloutJob
+from playout.trainer.play import Player
+from playout.trainer.setup import Setup
+from playout.trainer.storage import copy_weights, save_state
 
 
 class _PlayOptions(TypedDict, total=False):

@@ -9,23 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from playout.algorithms.base import Learner
 from playout.api.opening import build, open_trained, settle, storable, stored_config, with_consent
 from playout.api.run import Run
 from playout.core.context import limited_threads, pick_device, seeded_globals
 from playout.core.distributed import together
 from playout.domains.registry import domain_of, find_domain
-from playout.engine import loop
-from playout.engine.config import RunConfig, WorkersConfig
-from playout.engine.job import Job, Phase, RolloutJob
-from playout.engine.storage import load_selected
-from playout.learn.base import Learner
-from playout.runtime.config import checked, to_toml
-from playout.runtime.errors import InputError, PlayoutError, describe
-from playout.runtime.files import exclusive, write_text
-from playout.runtime.folder import RunFolder, draft_run, publish, publish_numbered
-from playout.runtime.ranks import on_leader, ranks
-from playout.runtime.seeds import derive_seed
-from playout.runtime.terminal import logger
+from playout.errors import InputError, PlayoutError, describe
+from playout.io.files import exclusive, write_text
+from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
+from playout.io.settings import checked, to_toml
+from playout.io.terminal import logger
+from playout.parallel.ranks import on_leader, ranks
+from playout.seeds import derive_seed
+from playout.trainer import loop
+from playout.trainer.config import RunConfig, WorkersConfig
+from playout.trainer.job import Job, Phase, RolloutJob
+from playout.trainer.storage import load_selected
 
 log = logger(__name__)
 

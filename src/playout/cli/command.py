@@ -9,7 +9,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 
 from playout.cli.parsing import Options
 from playout.cli.printing import print_run
-from playout.engine.config import RunConfig
+from playout.trainer.config import RunConfig
 
 if TYPE_CHECKING:
     from playout.api.run import Run

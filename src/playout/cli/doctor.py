@@ -11,9 +11,8 @@ from typing import Any
 
 from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.runtime.errors import describe
-from playout.runtime.terminal import printable
-from playout.runtime.version import __version__
+from playout.errors import describe, printable
+from playout.io.version import __version__
 
 _EXTRAS = {
     "cluster": ["distributed"],

@@ -13,10 +13,9 @@ from typing import Any
 from playout.cli.command import Command
 from playout.cli.commands import COMMANDS
 from playout.cli.parsing import parse
-from playout.runtime.errors import InputError, PlayoutError
-from playout.runtime.ranks import LeaderError, launched_rank, on_leader, ranks
-from playout.runtime.terminal import printable
-from playout.runtime.version import __version__
+from playout.errors import InputError, PlayoutError, printable
+from playout.io.version import __version__
+from playout.parallel.ranks import LeaderError, launched_rank, on_leader, ranks
 
 
 class _Notes(logging.Handler):

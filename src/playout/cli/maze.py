@@ -6,7 +6,7 @@ from pathlib import Path
 from playout.cli.command import Command
 from playout.cli.parsing import Options
 from playout.domains.maze.config import GenerateConfig
-from playout.runtime.wording import counted
+from playout.io.terminal import counted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from playout.cli.command import Command, TableOptions
 from playout.cli.parsing import Options
 from playout.domains.mouselab import config as settings
-from playout.runtime.errors import require_extra
-from playout.runtime.wording import aligned, counted, interval_words
+from playout.errors import require_extra
+from playout.io.terminal import aligned, counted, interval_words
 
 if TYPE_CHECKING:
     import polars as pl
@@ -62,8 +62,8 @@ def _q(config: settings.QConfig, out: Path | None) -> tuple[Fields, str]:
 def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields, str]:
     import polars as pl
 
+    from playout.core.intervals import mean_interval
     from playout.domains.mouselab.jobs.rollouts import simulate
-    from playout.runtime.intervals import mean_interval
 
     episodes = simulate(config, show_progress=True)
     if out:
@@ -111,8 +111,8 @@ def _deliver(table: "pl.DataFrame", out: Path | None) -> tuple[Fields, str]:
 
 
 def _save(table: "pl.DataFrame", out: Path) -> tuple[Fields, str]:
-    from playout.runtime.files import make_folder
-    from playout.runtime.tables import write_table
+    from playout.io.files import make_folder
+    from playout.io.tables import write_table
 
     make_folder(out.parent, out)
     write_table(out, table)
@@ -152,7 +152,7 @@ def _command(
     def run(config: Any, options: _Table) -> None:
         require_extra("numba", "mouselab")
         from playout.domains.mouselab.kernels.jit import announcing
-        from playout.runtime.tables import check_destination
+        from playout.io.tables import check_destination
 
         if options.out:
             check_destination(options.out, *(Path(x) for key in _INPUTS if (x := getattr(config, key, None))))

@@ -9,9 +9,8 @@ from typing import Any
 
 import tyro
 
-from playout.runtime.config import check_values, checked, read_config
-from playout.runtime.errors import InputError
-from playout.runtime.terminal import printable
+from playout.errors import InputError, printable
+from playout.io.settings import check_values, checked, read_config
 
 
 @dataclass(frozen=True, kw_only=True)

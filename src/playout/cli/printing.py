@@ -7,20 +7,20 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from playout.runtime.terminal import printable
-from playout.runtime.wording import counted
+from playout.errors import printable
+from playout.io.terminal import counted
 
 if TYPE_CHECKING:
     from playout.api.run import Run
-    from playout.engine.play import Player
+    from playout.trainer.play import Player
 
 _GAP = 4
 
 
 def print_run(run: "Run", as_json: bool) -> None:
     """What a finished run achieved."""
-    from playout.engine.evaluation import Evaluation
-    from playout.engine.findings import SPLITS
+    from playout.trainer.evaluation import Evaluation
+    from playout.trainer.findings import SPLITS
 
     job = run._job
     manifest = job.folder.read()
@@ -45,7 +45,7 @@ def print_samples(
     start: Callable[[], "Player"], source: Path | None, out: Path | None, as_json: bool
 ) -> None:
     """Episodes as drawings, as JSON, or in the table `out`. `source` is the file of their problems."""
-    from playout.runtime.tables import check_destination
+    from playout.io.tables import check_destination
 
     if out is not None:
         check_destination(out, source)

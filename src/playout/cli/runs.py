@@ -7,8 +7,8 @@ from tyro.conf import arg
 
 from playout.cli.command import Command, RunOptions, TableOptions
 from playout.cli.printing import print_run, print_samples
-from playout.engine.config import EvalConfig, SampleConfig
-from playout.runtime.config import Count
+from playout.io.settings import Count
+from playout.trainer.config import EvalConfig, SampleConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from tyro.conf import Positional, arg
 
 from playout.cli.command import Command
 from playout.cli.parsing import Options
-from playout.runtime.config import Count
-from playout.runtime.terminal import printable
-from playout.runtime.wording import counted
+from playout.errors import printable
+from playout.io.settings import Count
+from playout.io.terminal import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +43,9 @@ class _Rerank(Options):
 
 def _rerank(config: _RerankConfig, options: _Rerank) -> None:
     from playout.domains.slate.serving import open_reranker, rerank_file
-    from playout.runtime.tables import check_destination, write_table
-    from playout.runtime.tables.formulas import guard
-    from playout.runtime.tables.write import flat
+    from playout.io.tables import check_destination, write_table
+    from playout.io.tables.formulas import guard
+    from playout.io.tables.write import flat
 
     out = options.out
     form = check_destination(out, options.candidates) if out else "jsonl" if options.json else "csv"

@@ -10,10 +10,10 @@ from playout.cli.command import Command, TableOptions, TrustOptions
 from playout.cli.parsing import Options
 from playout.cli.printing import print_samples
 from playout.domains.text import TextSampleConfig, export
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
 
 if TYPE_CHECKING:
-    from playout.engine.play import Player
+    from playout.trainer.play import Player
 
 log = logger(__name__)
 

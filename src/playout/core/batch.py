@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from playout.runtime.errors import InputError
+from playout.errors import InputError
 
 Batch: TypeAlias = Any
 B = TypeVar("B")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from playout.runtime.errors import InputError
-from playout.runtime.seeds import derive_seed
+from playout.errors import InputError
+from playout.seeds import derive_seed
 
 
 def pick_device(name: str) -> torch.device:

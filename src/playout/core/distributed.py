@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from playout.core.batch import to_device
-from playout.runtime.errors import PlayoutError
-from playout.runtime.ranks import Ranks, among, launched_rank, ranks
+from playout.errors import PlayoutError
+from playout.parallel.ranks import Ranks, among, launched_rank, ranks
 
 _PATIENCE = timedelta(hours=6)
 """The others wait while the leader reads a large input, or evaluates the result."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from playout.core.batch import Batch, count_rows, map_leaves, select_rows, take, to_device
 from playout.core.choose import Choose, Sample, Turn
 from playout.core.types import Episodes, Policy, Reward, Step, Task
-from playout.runtime.errors import InputError, NonFiniteError
+from playout.errors import InputError, NonFiniteError
 
 
 class _Record(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from playout.core.batch import Batch, map_leaves, take
-from playout.core.distribution import log_probabilities
+from playout.core.choose import log_probabilities
 
 
 class Step(NamedTuple):

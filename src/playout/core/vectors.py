@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from playout.runtime.errors import InputError, brief
+from playout.errors import InputError, brief
 
 
 def get_vector(policy: object, *, frozen: bool = False) -> Tensor:

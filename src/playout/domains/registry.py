@@ -4,12 +4,12 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from playout.runtime.errors import InputError, require_extra
+from playout.errors import InputError, require_extra
 
 if TYPE_CHECKING:
-    from playout.engine.config import RunConfig
-    from playout.engine.job import Job
-    from playout.engine.setup import Setup
+    from playout.trainer.config import RunConfig
+    from playout.trainer.job import Job
+    from playout.trainer.setup import Setup
 
 
 class Kind(NamedTuple):

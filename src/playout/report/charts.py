@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from playout.engine.findings import Estimate, Pair
 from playout.report.markup import Content, Format, format_for, tag
+from playout.trainer.findings import Estimate, Pair
 
 COLOURS = 8
 _LARGEST = 1e150  # a value beyond this is left out, as infinity is

@@ -7,15 +7,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from playout.engine.findings import Curves, Estimate, Verdict
+from playout.core.intervals import mean_interval
+from playout.io.terminal import counted
 from playout.report.charts import Row, colour, legend, plot, rows
 from playout.report.learning import curves_of, phase_title, pooled, suggested
 from playout.report.markup import Content, capital, figure, format_for, section, tag
 from playout.report.pictures import draw, table
 from playout.report.records import History, Record
 from playout.report.single import contents, gallery, heading, judgement, notice, pairs, scope
-from playout.runtime.intervals import mean_interval
-from playout.runtime.wording import counted
+from playout.trainer.findings import Curves, Estimate, Verdict
 
 _LONGEST_LABEL = 48
 _CHIEF = ("env_id", "env", "task", "model", "log", "learner")

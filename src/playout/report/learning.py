@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from numpy.typing import NDArray
 
-from playout.engine.findings import Curves, return_curves
 from playout.report.charts import Series, colour, plot
 from playout.report.markup import capital, figure, tag
 from playout.report.records import History, Record
+from playout.trainer.findings import Curves, return_curves
 
 _MOST_POINTS = 250
 

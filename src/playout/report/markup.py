@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
-from playout.runtime.terminal import printable
+from playout.errors import printable
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 Format = Callable[[float], str]

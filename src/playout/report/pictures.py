@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from playout.engine.findings import (
+from playout.report.charts import Row, Series, colour, plot, rows
+from playout.report.learning import draw_curves
+from playout.report.markup import Content, figure, tag
+from playout.report.records import History
+from playout.trainer.findings import (
     Bars,
     Board,
     Boards,
@@ -16,10 +20,6 @@ from playout.engine.findings import (
     Table,
     Trees,
 )
-from playout.report.charts import Row, Series, colour, plot, rows
-from playout.report.learning import draw_curves
-from playout.report.markup import Content, figure, tag
-from playout.report.records import History
 
 _NODE_PIXELS = 56
 

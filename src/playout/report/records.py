@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from playout.domains.registry import config_type
-from playout.engine.findings import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
-from playout.runtime.errors import InputError
-from playout.runtime.folder import RunFolder
-from playout.runtime.metrics import read_metrics
-from playout.runtime.wording import counted
+from playout.errors import InputError
+from playout.io.folder import RunFolder
+from playout.io.metrics import read_metrics
+from playout.io.terminal import counted
+from playout.trainer.findings import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
 
 _STOPPED = {"failed": "failed", "interrupted": "was interrupted"}
 _MEASURES = {"success": "success", "accuracy": "accuracy", "pearson": "Pearson's r", "reward": "mean reward"}

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from xml.etree.ElementTree import Element
 
-from playout.engine.findings import SPLITS, Estimate, Verdict
+from playout.io.terminal import counted
 from playout.report.charts import Row, rows, span
 from playout.report.learning import curves_of, draw_curves, every_metric, phase_title, suggested
 from playout.report.markup import Content, Format, capital, format_for, plain, section, tag
 from playout.report.pictures import draw
 from playout.report.records import Record
-from playout.runtime.wording import counted
+from playout.trainer.findings import SPLITS, Estimate, Verdict
 
 
 def single(record: Record) -> Content:

@@ -8,6 +8,10 @@ import torch
 
 import playout
 from playout import Greedy, InputError, Sample, Scores, rollout
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.base import Practice
+from playout.algorithms.buffered import BufferLearner, BufferSettings
+from playout.algorithms.buffers import SuccessBuffers
 from playout.core.context import generator, seeded_globals
 from playout.domains.maze.draw import draw
 from playout.domains.maze.files import read_mazes, write_mazes
@@ -15,10 +19,6 @@ from playout.domains.maze.generate import generate, random_grid
 from playout.domains.maze.maze import Maze, search_paths
 from playout.domains.maze.policy import NETWORKS, RelativePolicy
 from playout.domains.maze.task import MazeTask, stack, taken_paths
-from playout.learn.adam import AdamSettings
-from playout.learn.base import Practice
-from playout.learn.buffered import BufferLearner, BufferSettings
-from playout.learn.buffers import SuccessBuffers
 
 GRID = [[-1] * 5, [-1, 0, 0, 0, -1], [-1, 0, -1, 0, -1], [-1, 0, 0, 1, -1], [-1] * 5]
 SMALL = Maze("small", GRID, [3, 3, 2, 2], (1, 1), 8)

@@ -12,8 +12,8 @@ import playout
 from playout.domains.maze import MazeConfig, joint_features, load_mazes
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate
-from playout.engine import loop
-from playout.engine.storage import load_checkpoint
+from playout.trainer import loop
+from playout.trainer.storage import load_checkpoint
 from tests.domains.maze.test_maze import GRID, SMALL
 
 FEW = ["--train-mazes", 12, "--dev-mazes", 4, "--test-mazes", 6]

@@ -9,7 +9,7 @@ import pytest
 from playout import InputError
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.source import Roles
-from playout.runtime.tables import joined
+from playout.io.tables import joined
 
 KEYS = ("list_id", "position", "item_id", "click")
 MIND = """\

@@ -8,17 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout import InputError, Sample, check_policy, rollout
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.base import Practice
+from playout.algorithms.group import GroupReinforce, GroupSettings
+from playout.algorithms.on_policy import KLPenalty
+from playout.algorithms.ppo import PPO, PPOSettings
 from playout.core.context import generator, seeded_globals
 from playout.domains.text import head, packing
 from playout.domains.text.adapters import Adapters, Unadapted
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import Query
 from playout.domains.text.task import TextTask
-from playout.learn.adam import AdamSettings
-from playout.learn.base import Practice
-from playout.learn.group import GroupReinforce, GroupSettings
-from playout.learn.on_policy import KLPenalty
-from playout.learn.ppo import PPO, PPOSettings
 
 QUERIES = [Query(tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}

@@ -12,7 +12,7 @@ from playout import InputError
 from playout.domains.text import RewardConfig, TextSampleConfig, sample, score
 from playout.domains.text.agreement import agreement, losses
 from playout.domains.text.labels import Label, read_labels
-from playout.engine.metrics import read_metrics
+from playout.io.metrics import read_metrics
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, tokenizer, write_rows
 
 QUICK = {"threads": 1, "normalize_samples": 32, "response_length": 4}
@@ -99,7 +99,7 @@ def test_a_resumed_reward_run_equals_an_unbroken_one(model, monkeypatch):
     )
     playout.train(config, "whole")
     with monkeypatch.context() as patch:
-        patch.setattr("playout.engine.loop._status", lambda _, now: str(1 / (now.step - 4)))
+        patch.setattr("playout.trainer.loop._status", lambda _, now: str(1 / (now.step - 4)))
         with pytest.raises(ZeroDivisionError):
             playout.train(config, "cut")
     Path("best.jsonl").unlink()  # the run has its own copy

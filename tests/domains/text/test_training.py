@@ -14,8 +14,8 @@ from playout import Forced, InputError, PlayoutError, rollout
 from playout.domains.text import TextConfig, TextSampleConfig, export, sample, score
 from playout.domains.text.defaults import resolve
 from playout.domains.text.quality import is_degenerate
-from playout.engine.metrics import read_metrics
-from playout.engine.storage import load_checkpoint, load_state
+from playout.io.metrics import read_metrics
+from playout.trainer.storage import load_checkpoint, load_state
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, write_rows
 
 LEARNERS = ["ppo", "rloo", "grpo"]

@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from playout.algorithms.buffers import Solution
 from playout.domains.custom.passfail import PassFail, Tokens
-from playout.learn.buffers import Solution
-from playout.runtime.errors import InputError, RewardError, brief, describe
+from playout.errors import InputError, RewardError, brief, describe
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@ from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.buffer_config import BUFFER_LEARNERS, BufferConfig, BufferLearnerName
-from playout.engine.es_config import ESConfig
-from playout.engine.q_config import QConfig
-from playout.runtime.config import Count, Natural
+from playout.io.settings import Count, Natural
+from playout.trainer.buffer_config import BUFFER_LEARNERS, BufferConfig, BufferLearnerName
+from playout.trainer.es_config import ESConfig
+from playout.trainer.q_config import QConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from playout.core.batch import Batch, has_rows, map_leaves
-from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import Table, read_table
+from playout.errors import InputError, brief
+from playout.io.tables import Table, read_table
 
 
 def read_like(like: Batch, path: Path) -> Batch:

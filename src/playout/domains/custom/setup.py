@@ -18,11 +18,11 @@ from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.verified import search, verified_setup
 from playout.domains.custom.writing import Cases
-from playout.engine.buffer_job import BufferJob
-from playout.engine.setup import Setup
-from playout.policies.mlp import MLPPolicy, flat_features
-from playout.runtime.errors import InputError, PlayoutError, describe
-from playout.runtime.objects import import_object
+from playout.errors import InputError, PlayoutError, describe
+from playout.io.objects import import_object
+from playout.nn.mlp import MLPPolicy, flat_features
+from playout.trainer.buffer_job import BufferJob
+from playout.trainer.setup import Setup
 
 _STEPS = 200
 _PASS_FAIL = {"steps": 300, "search": 1000, "buffer_size": 64}

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from playout.algorithms.buffers import Solution
 from playout.core.batch import take
 from playout.core.types import Episodes, Output, Scores, Step
 from playout.domains.custom.cases import Case, Rules
-from playout.learn.buffers import Solution
-from playout.policies.seq2seq import Reading, Seq2Seq
+from playout.nn.seq2seq import Reading, Seq2Seq
 
 
 class Cases(NamedTuple):

@@ -3,9 +3,9 @@ from typing import Annotated, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.es_config import ESConfig
-from playout.engine.q_config import QConfig
-from playout.runtime.config import Count
+from playout.io.settings import Count
+from playout.trainer.es_config import ESConfig
+from playout.trainer.q_config import QConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,11 +13,11 @@ from gymnasium.spaces import Discrete
 from playout.core.types import Episodes
 from playout.domains.gym.config import GymConfig
 from playout.domains.gym.task import Env, GymTask
-from playout.engine.setup import Setup
-from playout.policies.mlp import MLPPolicy
-from playout.runtime.errors import InputError, brief, describe
-from playout.runtime.objects import import_module
-from playout.runtime.tables import read_table
+from playout.errors import InputError, brief, describe
+from playout.io.objects import import_module
+from playout.io.tables import read_table
+from playout.nn.mlp import MLPPolicy
+from playout.trainer.setup import Setup
 
 _STEPS = 300
 TEST_SEEDS = range(100)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from playout.core.types import Step
-from playout.runtime.errors import InputError, brief
+from playout.errors import InputError, brief
 
 Env = gymnasium.Env[Any, Any]
 

@@ -52,7 +52,7 @@ def corpus(*sources: _Path, out: _Path, **settings: Unpack[_CorpusSettings]) -> 
 
     from playout.domains.inline.collecting import make_corpus
     from playout.domains.inline.config import CorpusConfig
-    from playout.runtime.config import check_values
+    from playout.io.settings import check_values
 
     config = CorpusConfig(**check_values(CorpusConfig, {"sources": sources, **settings}))
     return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
@@ -68,7 +68,7 @@ def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> "pl
 
     from playout.domains.inline import tuning
     from playout.domains.inline.config import TuneConfig
-    from playout.runtime.config import check_values
+    from playout.io.settings import check_values
 
     sizes = tuning.tune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
     modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)

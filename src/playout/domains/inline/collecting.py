@@ -21,8 +21,8 @@ from playout.domains.inline.compiling import Unit
 from playout.domains.inline.config import CorpusConfig
 from playout.domains.inline.database import DATABASE, Entry, read_database, read_sources
 from playout.domains.inline.modules import MANIFEST, Corpus, Module, Split, bitcode_path, by_project, digest
-from playout.runtime.errors import InputError
-from playout.runtime.files import (
+from playout.errors import InputError, printable
+from playout.io.files import (
     LOCK,
     atomic,
     exclusive,
@@ -31,9 +31,9 @@ from playout.runtime.files import (
     read_manifest,
     write_manifest,
 )
-from playout.runtime.seeds import derive_seed
-from playout.runtime.shards import map_shards
-from playout.runtime.terminal import logger, printable, progress
+from playout.io.terminal import logger, progress
+from playout.parallel.shards import map_shards
+from playout.seeds import derive_seed
 
 log = logger(__name__)
 

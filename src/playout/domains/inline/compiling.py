@@ -15,8 +15,8 @@ from playout.domains.inline.compiler.elf import Elf, Part, Size
 from playout.domains.inline.compiler.flags import back_end
 from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.modules import Corpus, Module
-from playout.runtime.pool import Pool
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
+from playout.parallel.pool import Pool
 
 log = logger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.engine.config import RunConfig, WorkersConfig
-from playout.engine.es_config import StrategyConfig
-from playout.runtime.config import Count, Natural, NonNegative, Positive
+from playout.io.settings import Count, Natural, NonNegative, Positive
+from playout.trainer.config import RunConfig, WorkersConfig
+from playout.trainer.es_config import StrategyConfig
 
 Share = Annotated[float, Interval(ge=0, lt=1)]
 TIMEOUT = 300.0

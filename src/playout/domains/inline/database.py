@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from playout.domains.inline.compiler.flags import Command, Source, parse, words
-from playout.runtime import limits
-from playout.runtime.errors import InputError, brief
-from playout.runtime.terminal import logger
-from playout.runtime.text import read_text
+from playout.errors import InputError, brief
+from playout.io import limits
+from playout.io.terminal import logger
+from playout.io.text import read_text
 
 log = logger(__name__)
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from playout.domains.inline.compiler.channel import Advisor, Answer, Question, columns
-from playout.runtime.errors import InputError
-from playout.runtime.files import read_manifest
+from playout.errors import InputError
+from playout.io.files import read_manifest
 
 MANIFEST = "decisions.json"
 FOLDER = "decisions"

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from playout.domains.inline.compiler.flags import Command, Source, is_clang, parse, words
-from playout.runtime.errors import InputError, PlayoutError, describe
-from playout.runtime.machine import seconds_from
-from playout.runtime.version import __version__
-from playout.runtime.wording import counted
+from playout.errors import InputError, PlayoutError, describe
+from playout.io.terminal import counted
+from playout.io.version import __version__
+from playout.parallel.machine import seconds_from
 
 if TYPE_CHECKING:
     from playout.domains.inline.compiler.channel import Answer
@@ -187,7 +187,7 @@ def _note(message: str) -> None:
 
 
 def _say(message: str) -> None:
-    from playout.runtime.terminal import printable
+    from playout.errors import printable
 
     with suppress(OSError):  # in one write, so that the lines of a parallel build do not mix
         os.write(2, f"playout-cc: {printable(message)}\n".encode(errors="backslashreplace"))

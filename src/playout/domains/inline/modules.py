@@ -12,9 +12,9 @@ from typing import Any, Literal, Self
 
 from playout.domains.inline.compiler.clang import Clang, find_clang
 from playout.domains.inline.compiler.process import CompileError
-from playout.runtime.config import Natural, check_values
-from playout.runtime.errors import InputError
-from playout.runtime.files import atomic, read_manifest, write_manifest
+from playout.errors import InputError
+from playout.io.files import atomic, read_manifest, write_manifest
+from playout.io.settings import Natural, check_values
 
 MANIFEST = "corpus.json"
 Split = Literal["train", "dev", "test"]

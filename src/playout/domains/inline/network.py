@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from playout.domains.inline.compiler.channel import DEFAULT, Answer, Question, columns
-from playout.runtime.errors import InputError
-from playout.runtime.version import FORMATS, check_format
+from playout.errors import InputError
+from playout.io.version import FORMATS, check_format
 
 COST = "cost_estimate"
 Floats = NDArray[np.float64]

@@ -19,9 +19,8 @@ from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.config import TIMEOUT
 from playout.domains.inline.modules import Module, by_project
-from playout.runtime.errors import PlayoutError
-from playout.runtime.terminal import logger, progress
-from playout.runtime.wording import aligned, counted
+from playout.errors import PlayoutError
+from playout.io.terminal import aligned, counted, logger, progress
 
 log = logger(__name__)
 

@@ -27,10 +27,10 @@ from playout.domains.inline.probing import (
     shuffled,
 )
 from playout.domains.inline.sizes import Sizes, measure
-from playout.runtime.errors import InputError
-from playout.runtime.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
-from playout.runtime.seeds import derive_seed
-from playout.runtime.terminal import logger, progress
+from playout.errors import InputError
+from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
+from playout.io.terminal import logger, progress
+from playout.seeds import derive_seed
 
 log = logger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from playout.domains.maze.config import GenerateConfig, MazeConfig
-from playout.runtime.config import checked
+from playout.io.settings import checked
 
 if TYPE_CHECKING:
     from playout.domains.maze.task import joint_features, load_mazes

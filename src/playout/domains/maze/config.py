@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Interval
 
-from playout.engine.buffer_config import BufferConfig, BufferLearnerName
-from playout.engine.es_config import ESConfig
-from playout.runtime.config import Count, Natural
+from playout.io.settings import Count, Natural
+from playout.trainer.buffer_config import BufferConfig, BufferLearnerName
+from playout.trainer.es_config import ESConfig
 
 
 @dataclass(frozen=True, kw_only=True)

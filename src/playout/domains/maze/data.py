@@ -4,6 +4,15 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+from playout.algorithms.auxiliary import (
+    AuxiliaryReward,
+    CountReward,
+    LinearReward,
+    set_weights,
+    top_solutions,
+)
+from playout.algorithms.base import Practice
+from playout.algorithms.buffers import Replays, SuccessBuffers
 from playout.core.context import generator
 from playout.domains.maze.config import MazeConfig, Recipe
 from playout.domains.maze.files import read_mazes
@@ -11,13 +20,10 @@ from playout.domains.maze.generate import generate_splits
 from playout.domains.maze.maze import MOVES, Maze, search_paths
 from playout.domains.maze.policy import RelativePolicy
 from playout.domains.maze.task import MazeTask, instructions, joint_features, stack
-from playout.engine.buffer_results import read_auxiliary
-from playout.learn.auxiliary import AuxiliaryReward, CountReward, LinearReward, set_weights, top_solutions
-from playout.learn.base import Practice
-from playout.learn.buffers import Replays, SuccessBuffers
-from playout.runtime.errors import InputError, brief
-from playout.runtime.seeds import derive_seed
-from playout.runtime.terminal import logger
+from playout.errors import InputError, brief
+from playout.io.terminal import logger
+from playout.seeds import derive_seed
+from playout.trainer.buffer_results import read_auxiliary
 
 log = logger(__name__)
 

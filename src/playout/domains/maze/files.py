@@ -9,10 +9,9 @@ import polars as pl
 
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, default_start
 from playout.domains.maze.pickles import is_pickle, read_pickle
-from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import Table, read_table, write_table
-from playout.runtime.terminal import logger
-from playout.runtime.wording import counted
+from playout.errors import InputError, brief
+from playout.io.tables import Table, read_table, write_table
+from playout.io.terminal import counted, logger
 
 log = logger(__name__)
 

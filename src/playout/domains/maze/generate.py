@@ -7,9 +7,9 @@ from typing import NamedTuple
 from playout.domains.maze.config import GenerateConfig, Recipe
 from playout.domains.maze.files import write_mazes
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Grid, Maze, default_limit, default_start, search_paths
-from playout.runtime.errors import InputError
-from playout.runtime.files import make_folder
-from playout.runtime.seeds import derive_seed
+from playout.errors import InputError
+from playout.io.files import make_folder
+from playout.seeds import derive_seed
 
 SPLITS = {"train": 240, "dev": 60, "test": 1000}
 _ORIGINAL = Recipe()

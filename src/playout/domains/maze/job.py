@@ -7,11 +7,11 @@ from playout.domains.maze.config import MazeConfig
 from playout.domains.maze.draw import outcome, told
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze
 from playout.domains.maze.task import Mazes
-from playout.engine.buffer_job import BufferJob
-from playout.engine.config import SampleConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Board, Boards, Curves, Picture, Verdict, return_curves
-from playout.runtime.wording import counted
+from playout.io.terminal import counted
+from playout.trainer.buffer_job import BufferJob
+from playout.trainer.config import SampleConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Board, Boards, Curves, Picture, Verdict, return_curves
 
 _SHOWN, _SEARCHED = 6, 256
 _CELLS = {FREE: ".", TRAP: "#", GOAL: "G"}

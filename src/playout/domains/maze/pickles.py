@@ -9,11 +9,11 @@ import pydantic
 
 from playout.domains.maze.config import Recipe
 from playout.domains.maze.maze import Grid, Maze, default_limit, default_start
-from playout.runtime import limits
-from playout.runtime.errors import InputError, brief
-from playout.runtime.pickles import load_pickle
-from playout.runtime.seeds import derive_seed
-from playout.runtime.text import open_bytes
+from playout.errors import InputError, brief
+from playout.io import limits
+from playout.io.pickles import load_pickle
+from playout.io.text import open_bytes
+from playout.seeds import derive_seed
 
 
 class _State(pydantic.BaseModel):

@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from playout.core.distribution import log_probabilities
+from playout.core.choose import log_probabilities
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.maze.maze import MOVES
 from playout.domains.maze.task import Mazes
-from playout.policies.gru import GRU
-from playout.policies.seq2seq import Seq2Seq
+from playout.nn.gru import GRU
+from playout.nn.seq2seq import Seq2Seq
 
 
 class BlindPolicy(nn.Module, ABC):

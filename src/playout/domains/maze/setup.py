@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from playout.algorithms.buffers import Solutions
 from playout.core.types import Episodes
 from playout.domains.maze.config import MazeConfig
 from playout.domains.maze.data import gather_mazes, read_playable
@@ -24,10 +25,9 @@ from playout.domains.maze.task import (
     stack,
     taken_paths,
 )
-from playout.engine.buffer_config import BUFFER_LEARNERS
-from playout.engine.setup import Setup
-from playout.learn.buffers import Solutions
-from playout.runtime.errors import InputError
+from playout.errors import InputError
+from playout.trainer.buffer_config import BUFFER_LEARNERS
+from playout.trainer.setup import Setup
 
 _TRAINING: dict[str, dict[str, Any]] = {
     "relative": {"steps": 150, "learning_rate": 0.1},

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from playout.algorithms.auxiliary import count_features
 from playout.core.episodes import sequences
 from playout.core.types import Episodes, Step
 from playout.domains.maze.files import MAX_STEPS, read_mazes
 from playout.domains.maze.maze import FREE, GOAL, MOVES, TRAP, Maze
-from playout.learn.auxiliary import count_features
 
 
 class Mazes(NamedTuple):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from playout.domains.mouselab import config
 from playout.domains.mouselab.config import MouselabConfig
-from playout.runtime.config import checked
-from playout.runtime.errors import require_extra
+from playout.errors import require_extra
+from playout.io.settings import checked
 
 if TYPE_CHECKING:
     import polars as pl

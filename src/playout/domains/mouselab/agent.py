@@ -18,9 +18,9 @@ from playout.domains.mouselab.kernels.space import CELL, Space, Values
 from playout.domains.mouselab.kernels.sweep import sweep
 from playout.domains.mouselab.policies import NAMED, Policy
 from playout.domains.mouselab.reduction import Reduction, smallest, unreduced
-from playout.runtime.errors import InputError
-from playout.runtime.machine import memory_bytes
-from playout.runtime.terminal import Advance, progress
+from playout.errors import InputError
+from playout.io.terminal import Advance, progress
+from playout.parallel.machine import memory_bytes
 
 _STRIDE = 2**20
 """How many values a kernel computes before Python can show progress or hear Ctrl-C."""

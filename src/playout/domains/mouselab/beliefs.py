@@ -8,9 +8,9 @@ import polars as pl
 from playout.domains.mouselab.config import BeliefsConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
 from playout.domains.mouselab.spelling import name_of, number
-from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import read_table, table_format
-from playout.runtime.text import read_text
+from playout.errors import InputError, brief
+from playout.io.tables import read_table, table_format
+from playout.io.text import read_text
 
 
 def beliefs_of(env: Env, config: BeliefsConfig) -> tuple[Array, pl.Series]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.engine import q_config
-from playout.engine.config import GRADED, WorkersConfig
-from playout.engine.es_config import ESConfig
-from playout.runtime.config import Count, Fraction, Natural, NonNegative, Positive
+from playout.io.settings import Count, Fraction, Natural, NonNegative, Positive
+from playout.trainer import q_config
+from playout.trainer.config import GRADED, WorkersConfig
+from playout.trainer.es_config import ESConfig
 
 _Source = Annotated[str, arg(metavar="NAME|FILE")]
 

@@ -9,11 +9,11 @@ from typing import Any
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env import ROOT_PRIOR, Env, Prior, Tree
 from playout.domains.mouselab.spelling import name_of, number
-from playout.runtime.errors import InputError, brief
-from playout.runtime.json_text import read_json
-from playout.runtime.limits import PRIOR_VALUES, TREE_DEPTH, TREE_NODES
-from playout.runtime.terminal import logger
-from playout.runtime.version import check_format
+from playout.errors import InputError, brief
+from playout.io.json_text import read_json
+from playout.io.limits import PRIOR_VALUES, TREE_DEPTH, TREE_NODES
+from playout.io.terminal import logger
+from playout.io.version import check_format
 
 log = logger(__name__)
 

@@ -14,11 +14,10 @@ import polars as pl
 from playout.domains.mouselab.beliefs import outcomes_of
 from playout.domains.mouselab.env import Array, Env
 from playout.domains.mouselab.spelling import name_of, number
-from playout.runtime.errors import InputError, brief
-from playout.runtime.json_text import parse_cell
-from playout.runtime.tables import Table, read_table
-from playout.runtime.terminal import logger
-from playout.runtime.wording import counted
+from playout.errors import InputError, brief
+from playout.io.json_text import parse_cell
+from playout.io.tables import Table, read_table
+from playout.io.terminal import counted, logger
 
 log = logger(__name__)
 

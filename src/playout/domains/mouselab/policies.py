@@ -11,11 +11,11 @@ from playout.domains.mouselab.env import TIE
 from playout.domains.mouselab.forms import Detail
 from playout.domains.mouselab.kernels.features import FEATURES
 from playout.domains.mouselab.spelling import number
-from playout.runtime.errors import InputError, brief
-from playout.runtime.folder import RunFolder
-from playout.runtime.json_text import read_json
-from playout.runtime.terminal import logger
-from playout.runtime.version import check_format
+from playout.errors import InputError, brief
+from playout.io.folder import RunFolder
+from playout.io.json_text import read_json
+from playout.io.terminal import logger
+from playout.io.version import check_format
 
 log = logger(__name__)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from playout.runtime.errors import InputError, brief
+from playout.errors import InputError, brief
 
 
 def number(value: object, what: str) -> float:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.engine.config import GRADED
-from playout.engine.es_config import ESConfig
-from playout.engine.q_config import Q_LEARNERS, QConfig
-from playout.runtime.config import Count, NonNegative
-from playout.runtime.objects import names_object
+from playout.io.objects import names_object
+from playout.io.settings import Count, NonNegative
+from playout.trainer.config import GRADED
+from playout.trainer.es_config import ESConfig
+from playout.trainer.q_config import Q_LEARNERS, QConfig
 
 LogFormat = Literal["auto", "table", "yandex", "mind", "letor", "npz"]
 GeneratorKind = Literal["pointer", "gru", "mlp"]

@@ -1,9 +1,9 @@
 """What the report shows of a re-ranker: above all, what its training model claims beside what is judged."""
 
 from playout.domains.slate.verdict import confounded
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
-from playout.runtime.wording import counted
+from playout.io.terminal import counted
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
 
 _CLAIMS = {"evaluator_claim": "evaluator", "simulator_claim": "simulator"}
 _PAIRED = "The difference is taken list by list, so its interval can be narrower than the result's."

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.supervised import Supervised
 from playout.core.batch import take, to_device
 from playout.core.context import generator
 from playout.domains.slate.config import LogConfig
@@ -16,12 +18,10 @@ from playout.domains.slate.metrics import click_metrics
 from playout.domains.slate.models.clicks import ClickModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
-from playout.engine.config import RunConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.job import Phase
-from playout.learn.adam import AdamSettings
-from playout.learn.supervised import Supervised
-from playout.runtime.seeds import derive_seed
+from playout.seeds import derive_seed
+from playout.trainer.config import RunConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.job import Phase
 
 _Loss = Callable[[Tensor, float], dict[str, Tensor]]
 """Takes rows, and the share of the phase that is over."""

@@ -20,12 +20,12 @@ from playout.domains.slate.metrics import agreement
 from playout.domains.slate.models.networks import Networks, Shape
 from playout.domains.slate.serving import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Picture, Split, Verdict
-from playout.engine.job import Phase, RolloutJob
-from playout.engine.setup import Setup
-from playout.runtime.errors import InputError
-from playout.runtime.seeds import derive_seed
+from playout.errors import InputError
+from playout.seeds import derive_seed
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Picture, Split, Verdict
+from playout.trainer.job import Phase, RolloutJob
+from playout.trainer.setup import Setup
 
 C = TypeVar("C", bound=LogConfig)
 

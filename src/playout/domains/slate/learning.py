@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from playout.algorithms.base import Learner, Metrics, Practice, State
+from playout.algorithms.group import GroupReinforce
+from playout.algorithms.ppo import PPO
 from playout.domains.slate.data.requests import Requests
-from playout.learn.base import Learner, Metrics, Practice, State
-from playout.learn.group import GroupReinforce
-from playout.learn.ppo import PPO
 
 _PAIRS = 1_000_000  # of a step and a candidate, scored at once
 

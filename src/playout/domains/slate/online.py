@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from playout.algorithms.base import Learner, Metrics
+from playout.algorithms.q import QLearning, QSettings
+from playout.algorithms.replay import ReplaySettings
 from playout.core.batch import take
 from playout.core.choose import Forced, Greedy
 from playout.core.context import generator
@@ -26,17 +29,14 @@ from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.responses import ResponseLearner
 from playout.domains.slate.task import SlateTask, logged_episodes, requests_of, simulated
 from playout.domains.slate.verdict import conclude, in_words
-from playout.engine.config import EvalConfig, PlayConfig, RunPlayConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.learners import adam_of, practice_of, settings_of
-from playout.engine.play import Player, Stage
-from playout.engine.q_config import Q_LEARNERS
-from playout.engine.setup import Setup
-from playout.learn.base import Learner, Metrics
-from playout.learn.q import QLearning, QSettings
-from playout.learn.replay import ReplaySettings
-from playout.runtime.errors import InputError, PlayoutError, RewardError, brief, describe
-from playout.runtime.objects import import_object, names_object
+from playout.errors import InputError, PlayoutError, RewardError, brief, describe
+from playout.io.objects import import_object, names_object
+from playout.trainer.config import EvalConfig, PlayConfig, RunPlayConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.learners import adam_of, practice_of, settings_of
+from playout.trainer.play import Player, Stage
+from playout.trainer.q_config import Q_LEARNERS
+from playout.trainer.setup import Setup
 
 Chances = Callable[[Lists, Tensor], Tensor]
 """Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the chance of each response, [B, L]."""

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from playout.core.returns import masked_mean
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.base import Metrics, Practice, total_loss
+from playout.algorithms.replay import Logged, ReplayLearner, ReplaySettings
+from playout.core.estimators import masked_mean
 from playout.core.types import Episodes
 from playout.domains.slate.models.generator import Credited, Generator
-from playout.learn.adam import AdamSettings
-from playout.learn.base import Metrics, Practice, total_loss
-from playout.learn.replay import Logged, ReplayLearner, ReplaySettings
 
 _HIDDEN = 0.2  # the share of the picks that MBCAL's response model learns to do without
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from playout.algorithms.q import at, q_values
 from playout.core.batch import take
 from playout.core.choose import Greedy
 from playout.core.context import limited_threads, pick_device, seeded_globals
@@ -27,11 +28,10 @@ from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.models.networks import Networks, Shape, make_networks
 from playout.domains.slate.models.single import Single
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
-from playout.engine.storage import load_state, load_weights, save_state
-from playout.learn.q import at, q_values
-from playout.runtime.errors import InputError, brief, describe
-from playout.runtime.folder import RunFolder
-from playout.runtime.tables import Table, joined
+from playout.errors import InputError, brief, describe
+from playout.io.folder import RunFolder
+from playout.io.tables import Table, joined
+from playout.trainer.storage import load_state, load_weights, save_state
 
 Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
 

@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from playout.algorithms.base import Learner
+from playout.algorithms.group import GroupReinforce
+from playout.algorithms.on_policy import KLPenalty
+from playout.algorithms.ppo import PPO
+from playout.algorithms.q import QLearning, QSettings
+from playout.algorithms.replay import ReplaySettings
 from playout.core.choose import Greedy
 from playout.core.types import Episodes
 from playout.domains.slate import off_policy
@@ -24,19 +30,13 @@ from playout.domains.slate.models.networks import Shape, make_networks, self_tau
 from playout.domains.slate.responses import ResponseLearner
 from playout.domains.slate.task import Attempts, SlateTask, lists_of, logged_episodes, requests_of
 from playout.domains.slate.verdict import conclude, in_words
-from playout.engine.config import EvalConfig, PlayConfig, RunPlayConfig
-from playout.engine.evaluation import Evaluation, Figures
-from playout.engine.learners import adam_of, on_policy_learner, practice_of, settings_of
-from playout.engine.play import Player, Stage
-from playout.engine.q_config import Q_LEARNERS
-from playout.engine.setup import Setup
-from playout.learn.base import Learner
-from playout.learn.group import GroupReinforce
-from playout.learn.on_policy import KLPenalty
-from playout.learn.ppo import PPO
-from playout.learn.q import QLearning, QSettings
-from playout.learn.replay import ReplaySettings
-from playout.runtime.errors import InputError
+from playout.errors import InputError
+from playout.trainer.config import EvalConfig, PlayConfig, RunPlayConfig
+from playout.trainer.evaluation import Evaluation, Figures
+from playout.trainer.learners import adam_of, on_policy_learner, practice_of, settings_of
+from playout.trainer.play import Player, Stage
+from playout.trainer.q_config import Q_LEARNERS
+from playout.trainer.setup import Setup
 
 _STEPS, _OTHER_STEPS = {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}, 700
 _ATTEMPTS = 2

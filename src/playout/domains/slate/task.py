@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from playout.core.batch import take
-from playout.core.choose import Turn, draw
-from playout.core.distribution import legal_logits, log_probabilities
+from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from playout.core.intervals import bootstrap_interval
 from playout.domains.slate.metrics import Floats
-from playout.engine.evaluation import Evaluation
-from playout.runtime.intervals import bootstrap_interval
-from playout.runtime.wording import interval_words
+from playout.io.terminal import interval_words
+from playout.trainer.evaluation import Evaluation
 
 _FIXED = 0.5  # above this agreement of positions, a judge cannot show a lift
 _PREDICTION = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from playout.domains.text.config import RewardConfig, TextConfig, TextSampleConfig
-from playout.runtime.errors import InputError, require_extra
+from playout.errors import InputError, require_extra
 
 if TYPE_CHECKING:
     import polars as pl

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from playout.core.types import Episodes, Output, Policy, Scores
 from playout.domains.text.models import quiet
-from playout.runtime.errors import InputError, require_extra
-from playout.runtime.files import system_errors
+from playout.errors import InputError, require_extra
+from playout.io.files import system_errors
 
 
 class Adapters:

@@ -9,11 +9,11 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from playout.core.intervals import mean_interval
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
-from playout.engine.evaluation import Evaluation
-from playout.runtime.intervals import mean_interval
-from playout.runtime.wording import counted, interval_words
+from playout.io.terminal import counted, interval_words
+from playout.trainer.evaluation import Evaluation
 
 Values = NDArray[np.float64]
 

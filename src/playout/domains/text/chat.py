@@ -3,10 +3,10 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from playout.runtime.errors import InputError, brief
-from playout.runtime.json_text import SURROGATE, parse_cell
-from playout.runtime.tables import Table
-from playout.runtime.terminal import logger
+from playout.errors import InputError, brief
+from playout.io.json_text import SURROGATE, parse_cell
+from playout.io.tables import Table
+from playout.io.terminal import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
-from playout.engine.config import GRADED, LearnConfig, PlayConfig, RunConfig
-from playout.runtime.config import Count, Natural, NonNegative, Positive
-from playout.runtime.objects import names_object
+from playout.io.objects import names_object
+from playout.io.settings import Count, Natural, NonNegative, Positive
+from playout.trainer.config import GRADED, LearnConfig, PlayConfig, RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)

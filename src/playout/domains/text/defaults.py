@@ -3,7 +3,7 @@
 from typing import Any
 
 from playout.domains.text.config import TextConfig
-from playout.runtime.errors import InputError
+from playout.errors import InputError
 
 _TASK = {"response_length": 24, "temperature": 1.0, "truncate_after": 0, "penalty": -1.0}
 _SUMMARY = {"query_length": 500, "response_length": 75, "suffix": "\n\nTL;DR:"}

@@ -7,11 +7,13 @@ import numpy as np
 import polars as pl
 from torch import Tensor
 
+from playout.core.intervals import mean_interval
 from playout.domains.text import agreement, quality
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import (
+from playout.io.terminal import counted
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import (
     Bars,
     Curves,
     Estimate,
@@ -21,8 +23,6 @@ from playout.engine.findings import (
     Verdict,
     estimate_in,
 )
-from playout.runtime.intervals import mean_interval
-from playout.runtime.wording import counted
 
 SHOWN = 6
 _LONGEST = 600  # characters of a text

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from playout.core.distribution import MIN_TEMPERATURE, log_probabilities
+from playout.core.choose import MIN_TEMPERATURE, log_probabilities
 from playout.domains.text.packing import ROW_STEP, matmul
 
 Head = Callable[[Tensor], Tensor]

@@ -18,11 +18,11 @@ from playout.domains.text.packing import FastLayers
 from playout.domains.text.prompts import Prompt
 from playout.domains.text.reading import Reader, by_length
 from playout.domains.text.reward_model import RewardModel
-from playout.engine.storage import load_selected
-from playout.runtime.errors import InputError, NonFiniteError, RewardError, brief, describe
-from playout.runtime.files import file_hash
-from playout.runtime.folder import RunFolder
-from playout.runtime.objects import import_object, names_object
+from playout.errors import InputError, NonFiniteError, RewardError, brief, describe
+from playout.io.files import file_hash
+from playout.io.folder import RunFolder
+from playout.io.objects import import_object, names_object
+from playout.trainer.storage import load_selected
 
 _POSITIVE = ("positive", "pos")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from playout.domains.text.chat import Text, as_messages, plain, read_texts
 from playout.domains.text.queries import decode
-from playout.runtime.errors import InputError, brief
-from playout.runtime.files import write_text
-from playout.runtime.tables import Table, read_table
+from playout.errors import InputError, brief
+from playout.io.files import write_text
+from playout.io.tables import Table, read_table
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -22,8 +22,8 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from playout.runtime.errors import InputError
-from playout.runtime.folder import RunFolder
+from playout.errors import InputError
+from playout.io.folder import RunFolder
 
 _NO_LIMIT = 10**9  # a tokeniser that has none reports a number above this
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from playout.runtime.machine import memory_bytes
+from playout.parallel.machine import memory_bytes
 
 _ROWS = 32  # the batch size that the layout is tuned for; any other works too
 _TILE, ROW_STEP = 512, 16

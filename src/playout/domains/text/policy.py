@@ -14,8 +14,8 @@ from playout.core.types import Episodes, Output, Scores
 from playout.domains.text.head import score_tokens
 from playout.domains.text.packing import FastLayers, standing_in
 from playout.domains.text.queries import Query
-from playout.runtime.errors import InputError
-from playout.runtime.terminal import logger
+from playout.errors import InputError
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from playout.domains.text.chat import Text, read_texts
-from playout.runtime.errors import InputError
-from playout.runtime.files import write_text
-from playout.runtime.tables import column_key, read_table, table_format
-from playout.runtime.terminal import logger
-from playout.runtime.text import read_text
+from playout.errors import InputError
+from playout.io.files import write_text
+from playout.io.tables import column_key, read_table, table_format
+from playout.io.terminal import logger
+from playout.io.text import read_text
 
 log = logger(__name__)
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import estimate_in
-from playout.runtime.intervals import mean_interval
-from playout.runtime.wording import counted, interval_words
+from playout.core.intervals import mean_interval
+from playout.io.terminal import counted, interval_words
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import estimate_in
 
 _ROWS = {
     "reward": ("reward", ".3f"),

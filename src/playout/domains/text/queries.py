@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from playout.domains.text.chat import as_messages, plain, render
 from playout.domains.text.prompts import Prompt
-from playout.runtime.errors import InputError
-from playout.runtime.terminal import logger
+from playout.errors import InputError
+from playout.io.terminal import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from playout.domains.text.chat import Text, plain, render
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.supervised import Supervised
 from playout.domains.text import findings
 from playout.domains.text.agreement import agreement, by_length, in_words, losses
 from playout.domains.text.chat import plain
@@ -20,15 +22,13 @@ from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
 from playout.domains.text.reward_model import RewardModel
 from playout.domains.text.sampling import make_player
 from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
-from playout.engine.config import EvalConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Picture, Split, Verdict, split_of
-from playout.engine.job import Job
-from playout.learn.adam import AdamSettings
-from playout.learn.supervised import Supervised
-from playout.runtime.errors import InputError
-from playout.runtime.files import file_hash
-from playout.runtime.terminal import logger
+from playout.errors import InputError
+from playout.io.files import file_hash
+from playout.io.terminal import logger
+from playout.trainer.config import EvalConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Picture, Split, Verdict, split_of
+from playout.trainer.job import Job
 
 log = logger(__name__)
 

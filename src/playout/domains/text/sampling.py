@@ -11,12 +11,12 @@ from playout.domains.text.config import TextSampleConfig
 from playout.domains.text.prompts import read_prompts
 from playout.domains.text.queries import Framing
 from playout.domains.text.task import TextTask, Transcriber
-from playout.engine.play import Player, Stage
-from playout.engine.setup import Setup
-from playout.runtime.config import checked
-from playout.runtime.errors import require_extra
-from playout.runtime.files import file_hash
-from playout.runtime.folder import RunFolder
+from playout.errors import require_extra
+from playout.io.files import file_hash
+from playout.io.folder import RunFolder
+from playout.io.settings import checked
+from playout.trainer.play import Player, Stage
+from playout.trainer.setup import Setup
 
 
 def make_player(config: TextSampleConfig, *, show_progress: bool = False, quiet: bool = False) -> Player:

@@ -10,6 +10,8 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from playout.algorithms.base import Learner
+from playout.algorithms.on_policy import KLPenalty
 from playout.core.batch import fingerprint
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Policy, Scores
@@ -27,16 +29,14 @@ from playout.domains.text.scoring import TextReward
 from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Transcriber, written
 from playout.domains.text.tuned import Tuned, framing_of
-from playout.engine.config import EvalConfig, PlayConfig, RunPlayConfig, SampleConfig
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Picture, Verdict
-from playout.engine.job import RolloutJob
-from playout.engine.learners import adam_of, on_policy_learner, practice_of
-from playout.engine.play import Player, Stage
-from playout.engine.setup import Setup
-from playout.learn.base import Learner
-from playout.learn.on_policy import KLPenalty
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
+from playout.trainer.config import EvalConfig, PlayConfig, RunPlayConfig, SampleConfig
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Picture, Verdict
+from playout.trainer.job import RolloutJob
+from playout.trainer.learners import adam_of, on_policy_learner, practice_of
+from playout.trainer.play import Player, Stage
+from playout.trainer.setup import Setup
 
 log = logger(__name__)
 

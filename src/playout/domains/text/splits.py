@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

@@ -11,9 +11,9 @@ from playout.domains.text.models import Source, end_tokens
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import Framing
 from playout.domains.text.task import TextTask
-from playout.engine.storage import load_selected
-from playout.runtime.errors import InputError
-from playout.runtime.folder import RunFolder, draft_run, publish
+from playout.errors import InputError
+from playout.io.folder import RunFolder, draft_run, publish
+from playout.trainer.storage import load_selected
 
 
 class Tuned:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from playout.domains.inline.compiler.channel import DEFAULT, Advisor, Transcript, converse, replay
 from playout.domains.inline.compiler.process import CompileError, run
-from playout.runtime.errors import InputError
+from playout.errors import InputError
 
 BLOCKS = "callee_basic_block_count"
 _PROBE_SECONDS = 30

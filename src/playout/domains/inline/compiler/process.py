@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from playout.runtime.errors import PlayoutError
+from playout.errors import PlayoutError
 
 _TICK = 0.25
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from playout.domains.inline.sizes import METRICS
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Bars, Curves, Estimate, Picture, Table, Verdict
-from playout.runtime.wording import counted
+from playout.io.terminal import counted
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Bars, Curves, Estimate, Picture, Table, Verdict
 
 _MOST_MODULES = 30
 _TEXT = "Text is code, read-only data and unwind tables, as the size command counts it."

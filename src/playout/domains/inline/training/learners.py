@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.base import Metrics, State, next_rows
+from playout.algorithms.supervised import Supervised
 from playout.core.vectors import set_vector
 from playout.domains.inline.modules import Module
 from playout.domains.inline.network import Network
 from playout.domains.inline.training.policy import InlinePolicy
 from playout.domains.inline.training.practice import Lessons, Practice, join
-from playout.learn.adam import AdamSettings
-from playout.learn.base import Metrics, State, next_rows
-from playout.learn.supervised import Supervised
 
 MODULES_PER_UPDATE = 12
 _ROWS, _BATCHES = 256, 200

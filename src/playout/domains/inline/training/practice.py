@@ -15,8 +15,8 @@ from playout.domains.inline.compiling import Compiler, Trace, Unit
 from playout.domains.inline.modules import Module
 from playout.domains.inline.network import Network
 from playout.domains.inline.probing import Price, Variation, doubt, independent, judge, moves, shuffled
-from playout.runtime.errors import PlayoutError
-from playout.runtime.seeds import derive_seed
+from playout.errors import PlayoutError
+from playout.seeds import derive_seed
 
 _SURVEYED = 200_000  # decisions kept for the quantiles and for cloning
 _REMEMBERED = 1_000_000  # decisions in the cache of compiles

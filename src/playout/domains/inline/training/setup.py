@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from playout.algorithms.base import Learner
+from playout.algorithms.es import Evolution
+from playout.core.intervals import mean_interval
 from playout.domains.inline.compiling import Compiler
 from playout.domains.inline.config import InlineConfig
 from playout.domains.inline.modules import MANIFEST, Corpus, Module, digest
@@ -19,18 +22,14 @@ from playout.domains.inline.training import findings
 from playout.domains.inline.training.learners import MODULES_PER_UPDATE, Imitation, Savings, Search
 from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
-from playout.engine.config import EvalConfig
-from playout.engine.es_config import ES_DEFAULTS
-from playout.engine.evaluation import Evaluation
-from playout.engine.findings import Picture, Split, Verdict
-from playout.engine.job import Job, Phase
-from playout.learn.base import Learner
-from playout.learn.es import Evolution
-from playout.runtime.errors import InputError
-from playout.runtime.files import atomic
-from playout.runtime.intervals import mean_interval
-from playout.runtime.terminal import logger
-from playout.runtime.wording import counted
+from playout.errors import InputError
+from playout.io.files import atomic
+from playout.io.terminal import counted, logger
+from playout.trainer.config import EvalConfig
+from playout.trainer.es_config import ES_DEFAULTS
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Picture, Split, Verdict
+from playout.trainer.job import Job, Phase
 
 log = logger(__name__)
 

@@ -13,9 +13,9 @@ from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.jobs import pictures, tutor
 from playout.domains.mouselab.kernels.features import FEATURES
 from playout.domains.mouselab.policies import NAMED, policy_of
-from playout.runtime.errors import InputError
-from playout.runtime.shards import map_shards
-from playout.runtime.terminal import progress
+from playout.errors import InputError
+from playout.io.terminal import progress
+from playout.parallel.shards import map_shards
 
 _ROLLOUTS_PER_SHARD = 100_000
 

@@ -14,7 +14,7 @@ from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.jobs import pictures
 from playout.domains.mouselab.people import id_column, read_people
 from playout.domains.mouselab.policies import policy_of
-from playout.runtime.shards import map_shards
+from playout.parallel.shards import map_shards
 
 _EPISODES_PER_SHARD = 100_000
 

@@ -19,10 +19,10 @@ from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.kernels.likelihood import FIT, Choices, maximize
 from playout.domains.mouselab.people import People, read_people
 from playout.domains.mouselab.policies import NAMED, Policy, find_policy
-from playout.runtime.errors import InputError
-from playout.runtime.seeds import derive_seed
-from playout.runtime.shards import map_shards
-from playout.runtime.terminal import progress
+from playout.errors import InputError
+from playout.io.terminal import progress
+from playout.parallel.shards import map_shards
+from playout.seeds import derive_seed
 
 _LEVELS = ("cost", "aspiration", "pruning")
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
-from playout.runtime.errors import InputError, require_extra
-from playout.runtime.files import atomic, make_folder
-from playout.runtime.terminal import printable
+from playout.errors import InputError, printable, require_extra
+from playout.io.files import atomic, make_folder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

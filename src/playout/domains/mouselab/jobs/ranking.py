@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from playout.engine.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
-from playout.runtime.errors import InputError, brief
-from playout.runtime.intervals import mean_interval
-from playout.runtime.tables import read_table, table_format
-from playout.runtime.wording import counted
+from playout.core.intervals import mean_interval
+from playout.errors import InputError, brief
+from playout.io.tables import read_table, table_format
+from playout.io.terminal import counted
+from playout.trainer.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
 
 _NEEDED = ("decisions", "parameters", "loglik", "bic", "r2")
 _FITTED = ("cost", "aspiration", "pruning", "temperature", "lapse")

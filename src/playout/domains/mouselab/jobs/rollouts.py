@@ -19,8 +19,8 @@ from playout.domains.mouselab.kernels.features import FEATURES, TERM_REWARD
 from playout.domains.mouselab.kernels.play import POLICY
 from playout.domains.mouselab.people import People, id_column, read_people, read_trials
 from playout.domains.mouselab.policies import policy_of
-from playout.runtime.shards import map_shards, write_shards
-from playout.runtime.terminal import Advance, progress
+from playout.io.terminal import Advance, progress
+from playout.parallel.shards import map_shards, write_shards
 
 _ROWS_PER_SHARD = 100_000
 _PHI = ("voi_myopic", "vpi_action", "vpi_full", "quality_ev", "quality_std", "depth")

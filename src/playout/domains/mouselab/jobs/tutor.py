@@ -10,8 +10,8 @@ from playout.domains.mouselab.beliefs import belief_texts
 from playout.domains.mouselab.config import SolveConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
 from playout.domains.mouselab.people import read_trials
-from playout.runtime.errors import InputError
-from playout.runtime.files import atomic, make_folder
+from playout.errors import InputError
+from playout.io.files import atomic, make_folder
 
 _MOST_BELIEFS, _CHUNK = 3_000_000, 50_000
 

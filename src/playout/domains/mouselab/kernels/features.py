@@ -13,7 +13,7 @@ import numpy as np
 from playout.domains.mouselab.env import HIDDEN, TIE, Array, Env
 from playout.domains.mouselab.kernels.jit import inlined, routine, signed
 from playout.domains.mouselab.kernels.rules import Rules, click_cost, stop_value
-from playout.runtime.errors import InputError
+from playout.errors import InputError
 
 FEATURES = (
     *("is_term", "term_reward", "voi_myopic", "vpi_action", "vpi_full"),

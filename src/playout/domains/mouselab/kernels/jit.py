@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import event
 
 from playout.domains.mouselab import env
-from playout.runtime.terminal import logger
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

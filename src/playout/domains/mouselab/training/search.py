@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from playout.algorithms.base import Metrics, State
+from playout.algorithms.bayes import BayesianSearch
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.mouselab.agent import Agent
 from playout.domains.mouselab.env import Env
 from playout.domains.mouselab.policies import NAMED, Policy
 from playout.domains.mouselab.training.task import Seen
-from playout.learn.base import Metrics, State
-from playout.learn.bayes import BayesianSearch
 
 _RULED_OUT = -1e9
 

@@ -12,6 +12,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from playout.algorithms.base import Learner
 from playout.core.choose import Sample
 from playout.core.types import Episodes
 from playout.domains.mouselab.agent import Agent, TooLargeError
@@ -24,19 +25,18 @@ from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
 from playout.domains.mouselab.training.search import BMPSPolicy, WeightSearch
 from playout.domains.mouselab.training.task import MouselabTask
 from playout.domains.mouselab.training.trees import trees
-from playout.engine.config import EvalConfig, SampleConfig
-from playout.engine.evaluation import Evaluation, summarize
-from playout.engine.findings import Bars, Curves, Estimate, Picture, Split, Verdict, return_curves
-from playout.engine.job import RolloutJob
-from playout.engine.play import Player
-from playout.engine.setup import Setup
-from playout.learn.base import Learner
-from playout.policies.mlp import MLPPolicy, flat_features
-from playout.runtime.errors import InputError
-from playout.runtime.files import write_manifest
-from playout.runtime.seeds import derive_seed
-from playout.runtime.tables import write_table
-from playout.runtime.wording import counted
+from playout.errors import InputError
+from playout.io.files import write_manifest
+from playout.io.tables import write_table
+from playout.io.terminal import counted
+from playout.nn.mlp import MLPPolicy, flat_features
+from playout.seeds import derive_seed
+from playout.trainer.config import EvalConfig, SampleConfig
+from playout.trainer.evaluation import Evaluation, summarize
+from playout.trainer.findings import Bars, Curves, Estimate, Picture, Split, Verdict, return_curves
+from playout.trainer.job import RolloutJob
+from playout.trainer.play import Player
+from playout.trainer.setup import Setup
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
 _PICTURED = 1000

@@ -5,8 +5,8 @@ import polars as pl
 
 from playout.domains.mouselab.env import Array, Env
 from playout.domains.mouselab.jobs.pictures import places_of
-from playout.engine.findings import Diagram, Node, Picture, Trees
-from playout.runtime.wording import counted
+from playout.io.terminal import counted
+from playout.trainer.findings import Diagram, Node, Picture, Trees
 
 _EPISODES = 3
 _MOST_NODES = 200

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from playout.runtime.errors import InputError, brief
-from playout.runtime.json_text import parse_cell
-from playout.runtime.tables import Table
-from playout.runtime.terminal import logger
+from playout.errors import InputError, brief
+from playout.io.json_text import parse_cell
+from playout.io.tables import Table
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

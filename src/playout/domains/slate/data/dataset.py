@@ -18,13 +18,13 @@ from playout.domains.slate.data.log import Log, read_log, read_training_log
 from playout.domains.slate.data.requests import TRAINED, Pool, Requests, Side, check_size, places_within
 from playout.domains.slate.data.schema import Features, Schema
 from playout.domains.slate.data.shards import TEST_LIST
-from playout.engine.storage import load_state, save_state
-from playout.runtime import terminal
-from playout.runtime.errors import InputError
-from playout.runtime.files import file_hash
-from playout.runtime.seeds import derive_seed
-from playout.runtime.tables import read_table, write_table
-from playout.runtime.wording import counted
+from playout.errors import InputError
+from playout.io import terminal
+from playout.io.files import file_hash
+from playout.io.tables import read_table, write_table
+from playout.io.terminal import counted
+from playout.seeds import derive_seed
+from playout.trainer.storage import load_state, save_state
 
 logger = terminal.logger(__name__)
 

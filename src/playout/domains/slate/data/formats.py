@@ -14,9 +14,9 @@ import polars as pl
 from playout.domains.slate.config import LogFormat
 from playout.domains.slate.data.shards import read_shards
 from playout.domains.slate.data.source import Roles, Source, table_of
-from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import Table, read_pieces, table_format
-from playout.runtime.text import open_text
+from playout.errors import InputError, brief
+from playout.io.tables import Table, read_pieces, table_format
+from playout.io.text import open_text
 
 _FIRST_LINES: dict[LogFormat, str] = {
     "yandex": r"([^\t]*\t\d+(\.0*)?\t[QTC]|\d+\tM)\t",

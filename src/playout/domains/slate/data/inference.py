@@ -13,8 +13,8 @@ from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import category, vector_size
 from playout.domains.slate.data.log import Log
 from playout.domains.slate.data.schema import LIMIT, Category, Features, Number, Schema
-from playout.runtime.tables import column_key
-from playout.runtime.wording import counted
+from playout.io.tables import column_key
+from playout.io.terminal import counted
 
 Rows = NDArray[np.int64]
 

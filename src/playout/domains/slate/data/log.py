@@ -13,9 +13,9 @@ from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, read_cells
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.source import Roles, Source
-from playout.runtime.errors import InputError, brief
-from playout.runtime.tables import Table, column_key
-from playout.runtime.terminal import logger
+from playout.errors import InputError, brief
+from playout.io.tables import Table, column_key
+from playout.io.terminal import logger
 
 log = logger(__name__)
 

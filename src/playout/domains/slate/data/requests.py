@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from playout.runtime.errors import brief
-from playout.runtime.limits import Size
+from playout.errors import brief
+from playout.io.limits import Size
 
 TRAINED, SERVED = (Size(most, "candidates times picks") for most in (100_000, 1_000_000))
 """How large one request may be, since every pick scores every candidate."""

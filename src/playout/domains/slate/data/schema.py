@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from playout.domains.slate.data.cells import Kind, category, vector_size
 from playout.domains.slate.data.requests import Side
 from playout.domains.slate.data.source import Roles
-from playout.runtime.errors import InputError
+from playout.errors import InputError
 
 LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once

@@ -15,13 +15,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from playout.domains.slate.data.source import Roles, Source, table_of
-from playout.runtime import limits
-from playout.runtime.errors import InputError, brief, describe
-from playout.runtime.json_text import read_json
-from playout.runtime.limits import COLUMNS
-from playout.runtime.pickles import load_pickle
-from playout.runtime.tables import Table
-from playout.runtime.text import open_bytes, read_text
+from playout.errors import InputError, brief, describe
+from playout.io import limits
+from playout.io.json_text import read_json
+from playout.io.limits import COLUMNS
+from playout.io.pickles import load_pickle
+from playout.io.tables import Table
+from playout.io.text import open_bytes, read_text
 
 TEST_LIST = "test_npz_list.txt"
 _LABEL = "click_id"

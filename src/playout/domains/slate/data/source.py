@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from playout.runtime.errors import InputError
-from playout.runtime.tables import Table
+from playout.errors import InputError
+from playout.io.tables import Table
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""The training loop, sampling and evaluation, for whatever a domain sets up."""

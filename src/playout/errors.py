@@ -1,0 +1,59 @@
+"""Errors whose message is the whole story, so the command line prints no traceback for them."""
+
+import importlib.util
+import re
+import reprlib
+import traceback
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class PlayoutError(Exception):
+    """Something went wrong that the message explains. The command exits with 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a user's file, and end up in a traceback
+
+
+class InputError(PlayoutError, ValueError):
+    """A file, setting or object given to Playout is wrong. The command exits with 2."""
+
+
+class NonFiniteError(PlayoutError, ArithmeticError):
+    """A NaN or an infinity turned up where going on would ruin the policy."""
+
+
+class RewardError(PlayoutError):
+    """A user's reward function or verifier raised. The message names what it was judging."""
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing. Newlines and tabs stay."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def brief(value: object) -> str:
+    """A repr short enough for an error message."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 60
+    try:
+        return short.repr(value)
+    except ValueError:  # Python refuses to write it
+        return "a number thousands of digits long"
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception in one line: its type, its message and the line of theirs that raised it."""
+    message = " ".join(str(error).split())
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    theirs = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith("<")]
+    where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {message}{where}"
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Name the extra to install if `module` is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"this needs {module}, from the '{extra}' extra: run pip install '.[{extra}]' in Playout's folder"
+        )

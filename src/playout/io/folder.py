@@ -1,0 +1,175 @@
+"""The run folder: where each file lies, how a run comes into being, and its manifest."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import platform
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from playout.errors import InputError
+from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest, writing_to
+from playout.io.settings import C, read_config
+from playout.io.version import __version__
+from playout.seeds import derive_seed
+
+_RUNS, _DRAFT = Path("runs"), ".playout-draft-"
+_RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Nothing in a run refers to the run's own path, so it can be moved."""
+
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def policy(self) -> Path:
+        return self.path / "policy" / "weights.safetensors"
+
+    @property
+    def findings(self) -> Path:
+        return self.path / "findings.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def phase(self, name: str) -> "RunFolder":
+        """Where training that comes before the run's own keeps its checkpoints, metrics and weights."""
+        return RunFolder(self.path / "phases" / name)
+
+    def essentials(self) -> list[Path]:
+        """The files that opening the run reads. The others serve resuming, or tell of its training."""
+        own = [
+            self.manifest,
+            self.config,
+            self.metrics,
+            *self.data.rglob("*"),
+            *self.policy.parent.rglob("*"),
+        ]
+        phases = [file for path in self.path.glob("phases/*") for file in RunFolder(path).essentials()]
+        return [file for file in own if file.is_file() and not file.name.startswith(".")] + phases
+
+    def read(self) -> dict[str, Any]:
+        """The manifest."""
+        if not self.manifest.is_file():
+            reason = "it has no run.json" if self.path.is_dir() else "there is no such folder"
+            raise InputError(f"{self.path} is not a run: {reason}")
+        fields = read_manifest(self.manifest, "run")
+        for key, kind in (("domain", str), ("status", str), ("inputs", dict)):
+            if not isinstance(fields.get(key), kind):
+                raise InputError(f"{self.manifest} is damaged: it has no {key}")
+        return fields
+
+    def settings(self, kind: type[C]) -> C:
+        """The run's config, which is a `kind`."""
+        values = read_config(self.config, kind)
+        for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+            if field.name not in values and field.default is dataclasses.MISSING:
+                raise InputError(f"{self.config} is damaged: it has no {field.name}")
+        return kind(**values)
+
+    def start(self, domain: str, inputs: dict[str, str]) -> None:
+        """Write the first manifest. `inputs` maps each thing the run learns from to its hash."""
+        versions = {"playout": __version__, "python": platform.python_version()}
+        versions |= {
+            p: importlib.metadata.version(p) for p in _RECORDED_PACKAGES if importlib.util.find_spec(p)
+        }
+        fields = {"domain": domain, "status": "running", "versions": versions, "inputs": inputs}
+        write_manifest(self.manifest, "run", fields)
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of the manifest. None removes one."""
+        fields = self.read() | changes
+        write_manifest(self.manifest, "run", {k: v for k, v in fields.items() if v is not None})
+
+
+@contextmanager
+def draft_run(path: Path | None) -> Iterator[RunFolder]:
+    """A hidden folder in which to make the run for `path`. Unless it is published, nothing is left of it."""
+    if path is not None:
+        _refuse_if_taken(path)
+    near = (path or _RUNS).absolute()
+    home = next(folder for folder in (near, *near.parents) if folder.exists())
+    # Only this machine's drafts are swept up, since a shared disk may not show another's locks.
+    ours = f"{_DRAFT}{derive_seed(0, platform.node()) % 16**6:06x}-"
+    for abandoned in home.glob(f"{ours}*{LOCK}"):
+        with suppress(OSError), FileLock(abandoned, blocking=False):
+            _discard(abandoned.with_suffix(""))
+    draft = home / f"{ours}{secrets.token_hex(4)}"
+    with writing_to(path or _RUNS):
+        lock = FileLock(draft.with_name(draft.name + LOCK)).acquire()
+    try:
+        with lock:
+            make_folder(draft, path or _RUNS)
+            yield RunFolder(draft)
+    finally:
+        _discard(draft)
+
+
+def _discard(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.with_name(draft.name + LOCK).unlink(missing_ok=True)
+
+
+def publish(draft: RunFolder, path: Path) -> RunFolder:
+    """Move a draft to `path`, which is a run from the moment that it has a manifest."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        draft.path.rename(path)  # fails if another run gets there first
+    else:  # an empty folder may be a mount point or someone's current folder, so it stays
+        with exclusive(path):
+            _refuse_if_taken(path)
+            for entry in sorted(draft.path.iterdir(), key=lambda entry: entry == draft.manifest):
+                entry.rename(path / entry.name)
+    return RunFolder(path)
+
+
+def publish_numbered(draft: RunFolder, label: str) -> RunFolder:
+    """Move a draft to `runs/LABEL-1`, or to the next number that is free."""
+    number = 1
+    while True:
+        try:
+            (path := _RUNS / f"{label}-{number}").mkdir(parents=True)
+            return publish(draft, path)
+        except FileExistsError:
+            number += 1
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if RunFolder(path).manifest.exists():
+        raise InputError(f"{path} already holds a run. Choose another --out, or: playout resume {path}")
+    if path.is_file() or any(not entry.name.startswith((_DRAFT, LOCK)) for entry in path.glob("*")):
+        raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")

@@ -1,0 +1,50 @@
+"""Python objects named as MODULE:NAME. Importing one runs its module, so only a user may name one."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from playout.errors import InputError, describe
+
+
+def names_object(spec: str) -> bool:
+    """Whether a name that could also be a folder or a model has the form MODULE:NAME."""
+    source, _, name = spec.rpartition(":")
+    return bool(source) and name.isidentifier()
+
+
+def import_object(spec: str) -> Any:
+    """Import `package.module:name` (the current folder is searched too) or `path/to/file.py:name`."""
+    if not names_object(spec):
+        raise InputError(f"expected MODULE:NAME or FILE.py:NAME, found {spec!r}")
+    source, _, name = spec.rpartition(":")
+    module = import_module(source)
+    if not hasattr(module, name):
+        raise InputError(f"{source} defines nothing called {name!r}")
+    return getattr(module, name)
+
+
+def import_module(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"{source}: no such file")
+    home = str(Path(source).resolve().parent if is_file else Path.cwd())
+    if home not in sys.path:
+        sys.path.append(home)  # last, so that a user's file never shadows a library
+    try:
+        return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise InputError(f"cannot import {source}: {describe(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"playout_user_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)  # dataclasses look themselves up
+    spec.loader.exec_module(module)
+    return module

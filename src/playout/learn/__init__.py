@@ -1,1 +1,0 @@
-"""Learners. They see tasks, policies and episodes, and know no domain."""

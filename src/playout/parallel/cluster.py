@@ -1,0 +1,147 @@
+"""Shards on a Dask cluster. Dask itself gives the shards of a worker that dies to another."""
+
+import itertools
+import logging
+import math
+import secrets
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import distributed
+from distributed.client import ClosedClientError
+
+from playout.errors import InputError, PlayoutError
+from playout.io.terminal import logger
+from playout.io.version import __version__
+from playout.parallel.executors import Work
+from playout.parallel.parcels import pack, unpack
+
+log = logger(__name__)
+
+_RECOUNT = 5.0
+"""Seconds between counts of the workers, which come and go."""
+_KEPT = 2
+"""How many jobs a worker keeps unpacked."""
+
+
+class Cluster:
+    """With `shared`, a worker's threads use one copy of `work`; otherwise each unpacks its own."""
+
+    def __init__(self, work: Work[Any, Any], address: str, *, shared: bool) -> None:
+        self.address, self.shared, self.job, self.packed = address, shared, _key(), pack(work)
+        try:
+            self.client = distributed.Client(address, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+        self.executor, self.turns = self.client.get_executor(), itertools.count()
+        self.keys: dict[Future[Any], str] = {}
+        self.suspects: set[str] = set()
+        self.threads: dict[str, int] = {}
+        self.counted = -math.inf
+        if not self._workers():
+            log.info("%s has no workers yet; waiting for some", address)
+        self._send_work()
+
+    def slots(self) -> int:
+        return max(sum(self._workers().values()), 1)
+
+    def submit(self, shard: Any, seed: int) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def deliver(task: Future[Any]) -> None:
+            del self.keys[future]
+            if task.cancelled() or self.client.status != "running":
+                future.set_exception(self._lost())
+            elif isinstance(error := task.exception(), distributed.KilledWorker):
+                future.set_exception(
+                    PlayoutError("one shard has killed several workers; they may need more memory")
+                )
+            elif error:
+                future.set_exception(error)
+            else:
+                future.set_result(task.result())
+
+        # The shard is packed so that Dask does not search it for tasks of its own.
+        arguments = (__version__, self.job, self.shared, self.sent, pack(shard), seed)
+        self.keys[future] = key = _key()
+        with self._connected():
+            options = {"key": key, "priority": -next(self.turns), **self._placement()}
+            self.executor.submit(run_shard, *arguments, **options).add_done_callback(deliver)
+        return future
+
+    def suspect(self, overdue: Future[Any]) -> set[Future[Any]]:
+        keys = dict(self.keys)
+        with self._connected():
+            running, held = self.client.processing(), self.client.has_what()
+            places = {
+                worker: {*running.get(worker, ()), *held.get(worker, ())} for worker in {*running, *held}
+            }
+            hung = {worker for worker, tasks in places.items() if keys.get(overdue) in tasks}
+            self.suspects |= hung
+            self._send_work()  # the hung worker may have the only copy
+        stuck = {key for worker in hung for key in places[worker]}
+        return {overdue} | {future for future, key in keys.items() if key in stuck}
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.client.close()
+
+    def _send_work(self) -> None:
+        """As a task, because the scheduler would lose scattered data with the worker that held it."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is large
+            self.sent = self.client.submit(bytes, self.packed, key=_key(), **self._placement())
+
+    def _placement(self) -> dict[str, Any]:
+        sound = self._workers().keys() - self.suspects
+        return {"workers": [*sound], "allow_other_workers": True} if self.suspects and sound else {}
+
+    def _workers(self) -> dict[str, int]:
+        if time.monotonic() - self.counted > _RECOUNT:
+            with self._connected():
+                self.threads, self.counted = self.client.nthreads(), time.monotonic()
+        return self.threads
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        if self.client.status != "running":
+            raise self._lost()
+        try:
+            yield
+        except (OSError, ClosedClientError, distributed.CancelledError):
+            raise self._lost() from None
+
+    def _lost(self) -> PlayoutError:
+        return PlayoutError(
+            f"lost the scheduler at {self.address}. What a run or an --out table has finished is kept."
+        )
+
+
+def _key() -> str:
+    return f"playout-{secrets.token_hex(8)}"
+
+
+_unpacked: dict[str, tuple[TemporaryDirectory[str], dict[int, Work[Any, Any]]]] = {}
+_unpacking = threading.Lock()  # building a policy seeds the global generators
+
+
+def run_shard(version: str, job: str, shared: bool, packed: bytes, shard: bytes, seed: int) -> Any:
+    """What a worker of the cluster runs."""
+    if version != __version__:
+        raise InputError(f"a worker of the cluster has Playout {__version__}; it needs {version}")
+    with _unpacking:
+        logging.getLogger("playout").setLevel(logging.ERROR)
+        if job not in _unpacked:
+            _unpacked[job] = TemporaryDirectory(dir=distributed.get_worker().local_directory), {}
+        _unpacked[job] = home, copies = _unpacked.pop(job)  # so that the latest comes last
+        for old in list(_unpacked)[:-_KEPT]:
+            del _unpacked[old]  # its folder goes once no shard is using it
+        if (thread := 0 if shared else threading.get_ident()) not in copies:
+            copies[thread] = unpack(packed, Path(home.name))
+    return copies[thread](unpack(shard, Path(home.name)), seed)

@@ -1,0 +1,210 @@
+"""What a finished run found, as plain data: a verdict and some pictures.
+
+A job says what to show in these forms, and `report/` knows how to draw them. They are stored
+with the run, so a report needs no torch, no model and none of the user's code.
+"""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from playout.errors import InputError
+from playout.io.files import read_manifest, write_manifest
+from playout.io.folder import RunFolder
+
+Pair = tuple[float, float]
+Split = Literal["held out", "fresh", "mixed", "dev", "train"]
+
+SPLITS: dict[Split, str] = {
+    "held out": "Held out",
+    "fresh": "On fresh draws",
+    "mixed": "On test data that partly repeats the training or dev data",
+    "dev": "On the dev data, which chose the weights",
+    "train": "On data that it trained on",
+}
+"""How the cases behind a result relate to those that the run learned from, and the words for that."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    label: str
+    value: float
+    interval: Pair | None = None
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference, with the interval that it has if the two are independent (Newcombe 1998)."""
+        gap, interval = self.value - other.value, None
+        if self.interval and other.interval:
+            below = math.hypot(self.value - self.interval[0], other.interval[1] - other.value)
+            above = math.hypot(self.interval[1] - self.value, other.value - other.interval[0])
+            interval = gap - below, gap + above
+        return Estimate("difference", gap, interval)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """More is always better."""
+
+    measure: str
+    percent: bool = False
+    cases: str
+    """What was measured, such as "500 mazes"."""
+    split: Split | None = None
+    result: Estimate
+    baseline: Estimate | None = None
+    gain: Estimate | None = None
+    """The result less the baseline."""
+    doubt: str = ""
+    """Why no gain can be claimed, whatever its interval says."""
+    others: tuple[Estimate, ...] = ()
+    """More to compare with, such as the optimum."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Titled:
+    title: str
+    caption: str
+
+
+@dataclass(frozen=True)
+class Curves(_Titled):
+    """Metrics of the run, by the labels of their lines. Those that it never logged are left out."""
+
+    lines: dict[str, str]
+    percent: bool = False
+    against: tuple[str, str] = ("update", "step")
+    """The label of the x axis, and its metric. A name with no group is looked up in each line's own."""
+    form: Literal["curves"] = "curves"
+
+    @property
+    def by_update(self) -> bool:
+        return self.against[1] == "step"
+
+
+@dataclass(frozen=True)
+class Bars(_Titled):
+    bars: list[Estimate]
+    percent: bool = False
+    references: tuple[Estimate, ...] = ()
+    """More bars, in grey."""
+    form: Literal["bars"] = "bars"
+
+
+@dataclass(frozen=True)
+class Scatter(_Titled):
+    x: str
+    y: str
+    points: list[Pair]
+    form: Literal["scatter"] = "scatter"
+
+
+@dataclass(frozen=True)
+class Table(_Titled):
+    """A table of `prose` has long cells, which a narrow screen stacks. In others, they are figures."""
+
+    columns: list[str]
+    rows: list[list[str]]
+    prose: bool = False
+    form: Literal["table"] = "table"
+
+
+@dataclass(frozen=True)
+class Listing(_Titled):
+    """Drawings in text."""
+
+    texts: list[str]
+    form: Literal["listing"] = "listing"
+
+
+@dataclass(frozen=True)
+class Board(_Titled):
+    """A walk on a grid. Its points are (row, column)."""
+
+    cells: list[str]
+    """Rows, in which # is blocked, G a goal and anything else free."""
+    path: Annotated[list[Pair], Field(min_length=1)]
+    meant: list[Pair]
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Boards(_Titled):
+    boards: list[Board]
+    form: Literal["boards"] = "boards"
+
+
+@dataclass(frozen=True)
+class Node:
+    place: Pair
+    """(x, y), with y growing downward and the nearest two nodes 1 apart."""
+    parent: Pair | None
+    label: str
+    shade: float
+    """From 0 to 1."""
+    badge: str = ""
+
+
+@dataclass(frozen=True)
+class Diagram(_Titled):
+    nodes: Annotated[list[Node], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Trees(_Titled):
+    trees: list[Diagram]
+    form: Literal["trees"] = "trees"
+
+
+Picture = Curves | Bars | Scatter | Table | Listing | Boards | Trees
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    pictures: list[Annotated[Picture, Field(discriminator="form")]]
+
+
+def split_of(train: Iterable[Hashable], dev: Iterable[Hashable], test: Iterable[Hashable]) -> Split:
+    cases = set(test)
+    learned, chosen = cases.intersection(train), cases.intersection(dev)
+    if cases in (learned, chosen):
+        return "train" if cases == learned else "dev"
+    return "mixed" if learned or chosen else "held out"
+
+
+def estimate_in(figures: dict[str, float], name: str, label: str = "difference") -> Estimate:
+    """The figure `name`, with `name_low` and `name_high` as its interval if they are there."""
+    interval = (figures[f"{name}_low"], figures[f"{name}_high"]) if f"{name}_low" in figures else None
+    return Estimate(label, figures[name], interval)
+
+
+def return_curves(percent: bool = False) -> Curves:
+    lines = {"dev": "dev/return", "training": "train/return"}
+    return Curves("Success" if percent else "Mean return", "", lines, percent)
+
+
+def write_findings(folder: RunFolder, findings: Findings) -> None:
+    write_manifest(folder.findings, "findings", asdict(findings) | {"step": folder.read().get("step")})
+
+
+def read_findings(folder: RunFolder) -> Findings | None:
+    """None if the run was finished by a release that stored none."""
+    if not folder.findings.exists():
+        return None
+    fields = read_manifest(folder.findings, "findings")
+    try:
+        return _adapter().validate_python(fields) if fields.get("step") == folder.read().get("step") else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{folder.findings} is damaged: {place}: {first['msg']}") from None
+
+
+@cache
+def _adapter() -> TypeAdapter[Any]:
+    return TypeAdapter(Findings)

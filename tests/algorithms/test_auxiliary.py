@@ -1,0 +1,200 @@
+"""Auxiliary rewards, and the three ways to get one: meta-gradients, Bayesian search and an inverse model."""
+
+import copy
+import itertools
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+
+from playout.algorithms.adam import AdamSettings
+from playout.algorithms.auxiliary import CountReward, LinearReward, count_features, top_solutions, weights_of
+from playout.algorithms.base import Practice
+from playout.algorithms.borl import RewardSearch
+from playout.algorithms.buffered import BufferSettings
+from playout.algorithms.buffers import Replays, SuccessBuffers
+from playout.algorithms.inverse import InverseModel, InversePreference, fit_inverse
+from playout.algorithms.merl import MeRL, MetaSettings
+from playout.core.context import generator, seeded_globals
+from playout.domains.maze.generate import generate
+from playout.domains.maze.policy import PositionPolicy
+from playout.domains.maze.task import MazeTask, instructions, stack
+from tests.algorithms.test_gradients import practice
+from tests.toys import Recurrent, climbs, replay
+
+PAIRS = st.lists(
+    st.tuples(*(st.lists(st.integers(0, top), min_size=1, max_size=7) for top in (2, 1))),
+    min_size=1,
+    max_size=4,
+)
+"""Sequences of three actions, each with a context of two tokens."""
+
+
+def episodes_of(pairs):
+    actions = pad_sequence([torch.tensor(a) + 1 for a, _ in pairs], batch_first=True)
+    context = pad_sequence([torch.tensor(x) + 1 for _, x in pairs[::-1]], batch_first=True)
+    return replace(
+        replay(Recurrent(), 1, [[0]]),
+        problems=context,
+        problem=torch.arange(len(pairs)).flip(0),
+        actions=(actions - 1).clamp(min=0),
+        valid=actions > 0,
+    )
+
+
+@given(PAIRS)
+def test_count_features_equal_their_definition(pairs):
+    def plain(actions, tokens):
+        a, x = (Counter([*zip(s), *itertools.pairwise(s)]) for s in (actions, tokens))
+        grams = [
+            (itertools.product(range(3), repeat=n), itertools.product(range(2), repeat=n)) for n in (1, 2)
+        ]
+        return [(a[g] == x[h] > 0) / 20 for both in grams for g, h in itertools.product(*both)]
+
+    episodes = episodes_of(pairs)
+    expected = torch.tensor([plain(*pair) for pair in pairs])
+    torch.testing.assert_close(count_features(episodes, episodes.problems, 3, 2), expected)
+
+
+@given(PAIRS)
+def test_the_tied_reward_is_linear_in_the_count_features(pairs):
+    episodes, reward = episodes_of(pairs), CountReward(lambda context: context, 3, 2)
+    reward.orders.data = torch.tensor([0.3, -2])
+    k = reward.pairs
+    bigrams = 0.3 * torch.einsum("il,jm->ijlm", k, k) - 2 * torch.einsum("im,jl->ijlm", k, k)
+    expected = count_features(episodes, episodes.problems, 3, 2) @ torch.cat([k.flatten(), bigrams.flatten()])
+    torch.testing.assert_close(reward(episodes), expected)
+
+
+def replays_of(mazes, policy):
+    work = Practice(task=MazeTask(), policy=policy, problems=stack(mazes), batch_size=len(mazes))
+    return Replays(work, SuccessBuffers([maze.paths for maze in mazes]))
+
+
+def gold_on_top(mazes, top):
+    """For each maze, the chance that a draw from its top solutions is gold."""
+    return torch.tensor([(tuple(m.gold) in kept) / len(kept) for m, kept in zip(mazes, top, strict=True)])
+
+
+def test_the_ideal_tied_reward_puts_gold_on_top_in_three_buffers_of_four(rng):
+    mazes, reward = generate(600, "a", seed=0).mazes, CountReward(instructions, 4, 4)
+    reward.load_state_dict({"pairs": torch.eye(4), "orders": torch.tensor([0.0, 1.0])})
+    top = top_solutions(replays_of(mazes, PositionPolicy(4)), reward, rng)
+    assert gold_on_top(mazes, top).min() > 0, "gold matches every count, so none beats it"
+    assert gold_on_top(mazes, top).mean() == pytest.approx(0.77, abs=0.04)
+
+
+@pytest.mark.parametrize("form", ["posterior", "original"])
+def test_the_meta_gradient_equals_finite_differences_of_the_dev_objective(form, rng):
+    """The optimiser is replaced by the plain scaled step that MeRL assumes, so the two agree exactly."""
+    mazes, rate = generate(9, "a", seed=1).mazes, 0.5
+    with seeded_globals(0):
+        start, reward = PositionPolicy(4, width=4).double(), CountReward(instructions, 4, 4, 0.5).double()
+        scales = [torch.rand_like(p) + 0.5 if form == "posterior" else 1 for p in start.parameters()]
+
+    def update(reward):
+        policy = copy.deepcopy(start)
+        train, dev, meta_gradient = replays_of(mazes[:5], policy), replays_of(mazes[5:], policy), []
+        learner = MeRL(
+            *(
+                train.practice,
+                AdamSettings(learning_rate=rate),
+                BufferSettings(objective="mapo"),
+                train.buffers,
+            ),
+            meta=MetaSettings(meta_learning_rate=1, merl_form=form),
+            reward=reward,
+            dev=dev,
+            actions=4,
+        )
+
+        def ascend(update):
+            for parameter, scale in zip(policy.parameters(), scales, strict=True):
+                parameter.data -= rate * scale * parameter.grad
+            return {}
+
+        learner.adam.step, learner.scales, learner._clip = ascend, lambda: scales, float
+        learner.meta_adam.step = lambda update: meta_gradient.extend(-p.grad for p in reward.parameters())
+        learner.update(rng)
+        episodes = dev(torch.arange(4), rng)
+        logp = policy.score(episodes).logprobs.sum(1) + (form == "posterior") * episodes.lengths * math.log(4)
+        totals = [logp[episodes.problem == problem].logsumexp(0).item() for problem in range(4)]
+        assert form == "posterior" or max(totals) < math.log(0.1)  # where MAPO ascends a tenth of log π_B
+        return sum(totals) / 4 * (1 if form == "posterior" else 0.1), meta_gradient
+
+    def nudged(index, by):
+        other = copy.deepcopy(reward)
+        flat = torch.nn.utils.parameters_to_vector(other.parameters()).detach()
+        flat[index] += by
+        torch.nn.utils.vector_to_parameters(flat, other.parameters())
+        return update(other)[0]
+
+    expected = torch.tensor(
+        [(nudged(i, 1e-5) - nudged(i, -1e-5)) / 2e-5 for i in range(18)], dtype=torch.double
+    )
+    found = torch.cat([part.flatten() for part in update(reward)[1]])
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_gold_dev_paths_teach_the_reward_to_put_gold_on_top(rng):
+    mazes = generate(120, "a", seed=2).mazes
+    with seeded_globals(0):
+        policy, reward = PositionPolicy(4), CountReward(instructions, 4, 4, 0.5)
+    train = replays_of(mazes[:80], policy)
+    learner = MeRL(
+        *(train.practice, AdamSettings(learning_rate=0.02), BufferSettings(objective="mapo"), train.buffers),
+        meta=MetaSettings(meta_learning_rate=0.1),
+        reward=reward,
+        dev=replays_of([replace(maze, paths=[maze.gold]) for maze in mazes[80:]], policy),
+        actions=4,
+    )
+    before = gold_on_top(mazes[:80], top_solutions(train, reward, rng)).mean()
+    for update in range(80):
+        learner.update(generator("cpu", update))
+    assert before < 0.3 < 0.5 < gold_on_top(mazes[:80], top_solutions(train, reward, rng)).mean()
+
+
+def test_merl_leaves_its_reward_alone_during_a_warm_start_and_gathers_greedy_dev_successes():
+    work, reward = practice([4, 5]), LinearReward(lambda episodes: episodes.lengths[:, None], 1)
+    dev = Replays(replace(work, problems=torch.tensor([3, 6])), SuccessBuffers([[], []]))
+    learner = MeRL(
+        *(work, AdamSettings(learning_rate=0.01), BufferSettings(objective="mapo")),
+        SuccessBuffers([climbs(4), climbs(5)]),
+        meta=MetaSettings(meta_learning_rate=0.1, warm_start=2),
+        reward=reward,
+        dev=dev,
+        actions=3,
+    )
+    seen = []
+    for update in range(3):
+        learner.update(generator("cpu", update))
+        seen.append((weights_of(reward) == [0], dev.buffers.empty_share))
+    assert seen == [(True, 1), (True, 1), (False, 0)]
+
+
+def test_the_search_ends_on_the_reward_whose_top_solutions_are_judged_best(rng):
+    reward = LinearReward(lambda episodes: episodes.lengths[:, None], 1)
+    replays = Replays(practice([4, 2]), SuccessBuffers([climbs(4), []]))
+    search = RewardSearch(reward, replays, lambda top: float(top.solutions == [[(0, 0, 0, 0)], []]), seed=0)
+    assert top_solutions(replays, reward, rng) == replays.buffers.solutions, "ties all stay"
+    returns = [search.update(rng)["return"] for _ in range(7)]
+    assert {*returns} == {0, 1}
+    assert top_solutions(replays, reward, rng) == [[(0, 0, 0, 0)], []]
+
+
+def test_the_inverse_model_finds_the_solution_that_the_context_describes():
+    """Each buffer holds a short decoy, a long one, and what the context spells in other tokens."""
+    meant = [*itertools.product(range(3), repeat=3)]
+    buffers = SuccessBuffers([[(n % 2,), each, meant[n * n % 11][:2] * 2] for n, each in enumerate(meant)])
+    with seeded_globals(0):
+        model = InverseModel(3 - torch.tensor(meant), actions=3)
+    learner = fit_inverse(model, buffers, seed=0)
+    for update in range(120):
+        learner.update(generator("cpu", update))
+    scores = InversePreference(model, buffers)(torch.arange(27), None).view(27, 3)
+    assert (scores.argmax(1) == 1).float().mean() > 0.85
