@@ -22,7 +22,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import playout
 from playout.core.intervals import mean_interval
 from playout.domains.gym import GymConfig
-from playout.domains.gym.setup import DEV_SEEDS, TEST_SEEDS
+from playout.domains.gym.recipe import DEV_SEEDS, TEST_SEEDS
 
 ENV, GOAL = "CartPole-v1", 475
 ZOO_STEPS, PEER_EVAL_EVERY = 100_000, 2048

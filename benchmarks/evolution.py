@@ -15,8 +15,8 @@ import torch
 from _timing import print_table
 
 from playout import Greedy, get_vector, rollout
-from playout.algorithms.es import ESSettings, Strategy
-from playout.core.context import seeded_globals
+from playout.algorithms.es import ES
+from playout.core.backend import seeded_globals
 from playout.core.population import play_population
 from playout.domains.gym.task import GymTask
 from playout.nn.mlp import MLPPolicy
@@ -26,17 +26,19 @@ SEEDS, POPULATION, DIMENSIONS = range(3), 32, 1000
 
 def ours(objective, start, generations, seed):
     """The defaults of `--learner es`."""
-    strategy = Strategy(start, ESSettings(directions=POPULATION // 2))
+    strategy = ES(torch.nn.ParameterList([start.clone()]), directions=POPULATION // 2)
     for generation in range(generations):
         population = strategy.ask(seed * generations + generation)
-        strategy.tell(population, objective(population.vectors, generation))
-    return strategy.center
+        strategy.update(
+            (population, objective(population.vectors, generation)), generation, torch.Generator()
+        )
+    return strategy.center.detach()
 
 
 def theirs(objective, start, generations, seed, diagonal=False):
     """It starts with the same noise, and adapts it."""
     options = {"popsize": POPULATION, "seed": seed + 1, "verbose": -9, "CMA_diagonal": diagonal}
-    search = cma.CMAEvolutionStrategy(start.double().numpy(), ESSettings().sigma, options)
+    search = cma.CMAEvolutionStrategy(start.double().numpy(), ES.sigma, options)
     for generation in range(generations):
         points = search.ask()
         search.tell(points, (-objective(torch.tensor(np.array(points)).float(), generation)).tolist())

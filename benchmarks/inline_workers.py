@@ -11,8 +11,7 @@ import torch
 from _inline import TRAINING, corpus
 from _timing import median_seconds, print_table
 
-from playout.algorithms.es import ESSettings, Population, Strategy
-from playout.core.vectors import get_vector
+from playout.algorithms.es import ES, Population
 from playout.domains.inline.compiling import Compiler
 from playout.domains.inline.modules import Corpus
 from playout.domains.inline.training.learners import Savings
@@ -36,7 +35,7 @@ if __name__ == "__main__":
     leveldb = Corpus.open(corpus("leveldb", TRAINING["leveldb"]))
     modules = [module for module in leveldb.modules if module.decisions]
     policy, contenders, results = InlinePolicy(DESIGNS["compact"]), {}, []
-    population = Strategy(get_vector(policy), ESSettings(share_seed=False, relative_noise=True)).ask(seed=0)
+    population = ES(policy, share_seed=False, relative_noise=True).ask(seed=0)
     with Compiler(leveldb, 300, 2, None) as two:
         practice = Practice(two, modules, policy.network(), code_weight=1.0, seed=0)
         policy.calibrate(practice.heuristic.values)

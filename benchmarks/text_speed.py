@@ -21,19 +21,21 @@ RATE, BETA = 2e-3, 0.1
 
 
 def ours(folder: Path) -> list[float]:
-    from playout.api.opening import build
-    from playout.core.context import generator
+    from playout.api.run import workspace_of
+    from playout.core.backend import generator
     from playout.domains.text import TextConfig
-    from playout.domains.text.setup import prepare
+    from playout.domains.text.recipe import prepare
     from playout.io.folder import RunFolder
 
     sizes = {"batch_size": PROMPTS, "samples_per_problem": SAMPLES, "threads": 1}
     config = TextConfig(**setting(folder), **sizes, learning_rate=RATE, kl_coef=BETA)
     run = RunFolder(folder / "run")
-    learner = build("text", prepare(config, run.data), run, torch.device("cpu")).learner()
+    [stage] = workspace_of("text", prepare(config, run.data), run, "cpu").untrained().stages
+    collector, algorithm = stage.start()
     clock = []
     for update in range(UPDATES + 1):
-        assert learner.update(generator("cpu", update))["length"] == RESPONSE
+        rng = generator("cpu", update)
+        assert algorithm.update(collector.collect(update, rng), update, rng)["length"] == RESPONSE
         clock.append(time.process_time())
     return clock
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
+from playout.trainer.storage import load_checkpoint
 from tests.toys import named
 
 _SCHEDULE = "--steps 5 --checkpoint-every 2 --eval-every 2 --threads 1 --device cpu"
@@ -99,6 +100,12 @@ KINDS = {
 
 def command(kind):
     return f"{KINDS[kind]()} {_SCHEDULE}".split()
+
+
+def learned(run):
+    """The states of the collector and the algorithm in a run's newest checkpoint."""
+    state = load_checkpoint(Path(run, "checkpoints"))
+    return state["collector"], state["algorithm"]
 
 
 def outcome(run):

@@ -8,7 +8,7 @@ import torch
 from playout.domains.custom import verified
 from playout.domains.custom.problems import read_like
 from playout.domains.gym.config import GymConfig
-from playout.domains.gym.setup import _read_seeds
+from playout.domains.gym.recipe import _read_seeds
 from playout.domains.maze.files import read_mazes
 from playout.domains.mouselab.beliefs import beliefs_of
 from playout.domains.mouselab.config import BeliefsConfig, EnvConfig
@@ -19,7 +19,7 @@ from playout.domains.mouselab.policies import find_policy
 from playout.domains.text.labels import read_labels
 from playout.domains.text.prompts import read_prompts
 from playout.io.settings import read_config
-from playout.trainer.buffer_results import read_auxiliary
+from playout.trainer.passfail import read_auxiliary
 
 GRID = [[-1] * 5, [-1, 0, 0, 1, -1], [-1, 0, 0, 0, -1], [-1, 0, 0, 0, -1], [-1] * 5]
 LONG_ID, TEXT = "9223372036854775807", 'café, "two"\nlines'

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 
 WORDS = [
     "<end>",

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from playout import Forced, Output, PassFail, Scores, Setup, Step, rollout
-from playout.core.context import seeded_globals
+from playout.core.backend import generator, seeded_globals
+from playout.core.collectors import Rollouts
 
 PLAYOUT = [sys.executable, "-m", "playout"]
 ROOT = Path(__file__).parents[1]
@@ -75,6 +76,20 @@ def replay(policy, height, sequences, task=None):
     actions = torch.tensor([s + [-1] * (height - len(s)) for s in sequences])
     problem, rng = torch.tensor([height]), torch.Generator()
     return rollout(task or Climb(), policy, problem, samples=len(sequences), choose=Forced(actions), rng=rng)
+
+
+def rollouts(heights=(2, 3, 4, 5, 6), task=None, policy=None, **options):
+    """By default a batch has each problem once."""
+    options = {"batch_size": len(heights)} | options
+    return Rollouts(
+        task=task or Climb(), policy=policy or Recurrent(), problems=torch.tensor(heights), **options
+    )
+
+
+def learn(collector, algorithm, steps):
+    """The trainer's loop, with nothing around it. `steps` is a count or a range."""
+    rngs = {step: generator("cpu", 0, step) for step in (range(steps) if isinstance(steps, int) else steps)}
+    return [algorithm.update(collector.collect(step, rng), step, rng) for step, rng in rngs.items()]
 
 
 class ClimbByTwos(Climb):

@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from playout.core.checks import check_policy, check_task
     from playout.core.choose import EpsilonGreedy, Forced, Greedy, Sample
     from playout.core.rollout import rollout
-    from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
+    from playout.core.types import Episodes, Output, Policy, Scores, Setup, Step, Task
     from playout.core.vectors import get_vector, set_vector
     from playout.domains.custom.passfail import PassFail
     from playout.trainer.evaluation import Evaluation
-    from playout.trainer.setup import Setup
 
 __all__ = [
     "Episodes",
@@ -59,11 +58,10 @@ _LAZY = {
     "core.checks": ("check_policy", "check_task"),
     "core.choose": ("EpsilonGreedy", "Forced", "Greedy", "Sample"),
     "core.rollout": ("rollout",),
-    "core.types": ("Episodes", "Output", "Policy", "Scores", "Step", "Task"),
+    "core.types": ("Episodes", "Output", "Policy", "Scores", "Setup", "Step", "Task"),
     "core.vectors": ("get_vector", "set_vector"),
     "domains.custom.passfail": ("PassFail",),
     "trainer.evaluation": ("Evaluation",),
-    "trainer.setup": ("Setup",),
 }
 
 

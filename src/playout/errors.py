@@ -27,6 +27,10 @@ class RewardError(PlayoutError):
     """A user's reward function or verifier raised. The message names what it was judging."""
 
 
+class UnavailableError(PlayoutError):
+    """A server that a collector needs has gone. Nothing is wrong with the run, which can go on later."""
+
+
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing. Newlines and tabs stay."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

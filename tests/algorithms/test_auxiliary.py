@@ -12,20 +12,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.auxiliary import CountReward, LinearReward, count_features, top_solutions, weights_of
-from playout.algorithms.base import Practice
-from playout.algorithms.borl import RewardSearch
-from playout.algorithms.buffered import BufferSettings
-from playout.algorithms.buffers import Replays, SuccessBuffers
+from playout.algorithms.auxiliary import (
+    CountReward,
+    LinearReward,
+    count_features,
+    set_weights,
+    top_solutions,
+    weights_of,
+)
 from playout.algorithms.inverse import InverseModel, InversePreference, fit_inverse
-from playout.algorithms.merl import MeRL, MetaSettings
-from playout.core.context import generator, seeded_globals
+from playout.algorithms.mapo import MAPO
+from playout.algorithms.merl import MeRL, TrainAndDev
+from playout.algorithms.optimizer import Optimizer
+from playout.core.backend import CPU, seeded_globals
+from playout.core.buffers import BufferedRollouts, SuccessBuffers
+from playout.core.collectors import Rollouts
 from playout.domains.maze.generate import generate
 from playout.domains.maze.policy import PositionPolicy
 from playout.domains.maze.task import MazeTask, instructions, stack
-from tests.algorithms.test_gradients import practice
-from tests.toys import Recurrent, climbs, replay
+from tests.toys import Recurrent, climbs, learn, replay, rollouts
 
 PAIRS = st.lists(
     st.tuples(*(st.lists(st.integers(0, top), min_size=1, max_size=7) for top in (2, 1))),
@@ -72,8 +77,13 @@ def test_the_tied_reward_is_linear_in_the_count_features(pairs):
 
 
 def replays_of(mazes, policy):
-    work = Practice(task=MazeTask(), policy=policy, problems=stack(mazes), batch_size=len(mazes))
-    return Replays(work, SuccessBuffers([maze.paths for maze in mazes]))
+    work = Rollouts(task=MazeTask(), policy=policy, problems=stack(mazes), batch_size=len(mazes), samples=0)
+    return BufferedRollouts(work, SuccessBuffers([maze.paths for maze in mazes]))
+
+
+def merl(policy, rate, reward, meta_rate, actions=4, **settings):
+    inner = MAPO(optimizer=Optimizer(policy, rate))
+    return MeRL(inner=inner, reward=reward, actions=actions, meta_learning_rate=meta_rate, **settings)
 
 
 def gold_on_top(mazes, top):
@@ -100,28 +110,17 @@ def test_the_meta_gradient_equals_finite_differences_of_the_dev_objective(form, 
     def update(reward):
         policy = copy.deepcopy(start)
         train, dev, meta_gradient = replays_of(mazes[:5], policy), replays_of(mazes[5:], policy), []
-        learner = MeRL(
-            *(
-                train.practice,
-                AdamSettings(learning_rate=rate),
-                BufferSettings(objective="mapo"),
-                train.buffers,
-            ),
-            meta=MetaSettings(meta_learning_rate=1, merl_form=form),
-            reward=reward,
-            dev=dev,
-            actions=4,
-        )
+        learner = merl(policy, rate, reward, 1, merl_form=form)
 
         def ascend(update):
             for parameter, scale in zip(policy.parameters(), scales, strict=True):
                 parameter.data -= rate * scale * parameter.grad
             return {}
 
-        learner.adam.step, learner.scales, learner._clip = ascend, lambda: scales, float
-        learner.meta_adam.step = lambda update: meta_gradient.extend(-p.grad for p in reward.parameters())
-        learner.update(rng)
-        episodes = dev(torch.arange(4), rng)
+        learner.optimizer.step, learner.scales, learner._clip = ascend, lambda: scales, float
+        learner.meta.step = lambda update: meta_gradient.extend(-p.grad for p in reward.parameters())
+        learn(TrainAndDev(train, dev), learner, 1)
+        episodes = dev.replay(torch.arange(4), rng)
         logp = policy.score(episodes).logprobs.sum(1) + (form == "posterior") * episodes.lengths * math.log(4)
         totals = [logp[episodes.problem == problem].logsumexp(0).item() for problem in range(4)]
         assert form == "posterior" or max(totals) < math.log(0.1)  # where MAPO ascends a tenth of log π_B
@@ -146,45 +145,31 @@ def test_gold_dev_paths_teach_the_reward_to_put_gold_on_top(rng):
     with seeded_globals(0):
         policy, reward = PositionPolicy(4), CountReward(instructions, 4, 4, 0.5)
     train = replays_of(mazes[:80], policy)
-    learner = MeRL(
-        *(train.practice, AdamSettings(learning_rate=0.02), BufferSettings(objective="mapo"), train.buffers),
-        meta=MetaSettings(meta_learning_rate=0.1),
-        reward=reward,
-        dev=replays_of([replace(maze, paths=[maze.gold]) for maze in mazes[80:]], policy),
-        actions=4,
-    )
+    dev = replays_of([replace(maze, paths=[maze.gold]) for maze in mazes[80:]], policy)
     before = gold_on_top(mazes[:80], top_solutions(train, reward, rng)).mean()
-    for update in range(80):
-        learner.update(generator("cpu", update))
+    learn(TrainAndDev(train, dev), merl(policy, 0.02, reward, 0.1), 80)
     assert before < 0.3 < 0.5 < gold_on_top(mazes[:80], top_solutions(train, reward, rng)).mean()
 
 
 def test_merl_leaves_its_reward_alone_during_a_warm_start_and_gathers_greedy_dev_successes():
-    work, reward = practice([4, 5]), LinearReward(lambda episodes: episodes.lengths[:, None], 1)
-    dev = Replays(replace(work, problems=torch.tensor([3, 6])), SuccessBuffers([[], []]))
-    learner = MeRL(
-        *(work, AdamSettings(learning_rate=0.01), BufferSettings(objective="mapo")),
-        SuccessBuffers([climbs(4), climbs(5)]),
-        meta=MetaSettings(meta_learning_rate=0.1, warm_start=2),
-        reward=reward,
-        dev=dev,
-        actions=3,
+    work, reward = rollouts([4, 5], samples=0), LinearReward(lambda episodes: episodes.lengths[:, None], 1)
+    train = BufferedRollouts(work, SuccessBuffers([climbs(4), climbs(5)]))
+    dev = BufferedRollouts(
+        replace(work, problems=torch.tensor([3, 6])), SuccessBuffers([[], []]), add_greedy=True
     )
-    seen = []
+    learner, seen = (TrainAndDev(train, dev, warm_start=2), merl(work.policy, 0.01, reward, 0.1, 3)), []
     for update in range(3):
-        learner.update(generator("cpu", update))
+        learn(*learner, [update])
         seen.append((weights_of(reward) == [0], dev.buffers.empty_share))
     assert seen == [(True, 1), (True, 1), (False, 0)]
 
 
-def test_the_search_ends_on_the_reward_whose_top_solutions_are_judged_best(rng):
+def test_the_top_solutions_are_all_that_tie_for_the_highest_reward(rng):
     reward = LinearReward(lambda episodes: episodes.lengths[:, None], 1)
-    replays = Replays(practice([4, 2]), SuccessBuffers([climbs(4), []]))
-    search = RewardSearch(reward, replays, lambda top: float(top.solutions == [[(0, 0, 0, 0)], []]), seed=0)
-    assert top_solutions(replays, reward, rng) == replays.buffers.solutions, "ties all stay"
-    returns = [search.update(rng)["return"] for _ in range(7)]
-    assert {*returns} == {0, 1}
-    assert top_solutions(replays, reward, rng) == [[(0, 0, 0, 0)], []]
+    known = BufferedRollouts(rollouts([4, 2]), SuccessBuffers([climbs(4), []]))
+    assert top_solutions(known, reward, rng) == known.buffers.solutions
+    set_weights(reward, [0.5])
+    assert top_solutions(known, reward, rng) == [[(0, 0, 0, 0)], []]
 
 
 def test_the_inverse_model_finds_the_solution_that_the_context_describes():
@@ -193,8 +178,6 @@ def test_the_inverse_model_finds_the_solution_that_the_context_describes():
     buffers = SuccessBuffers([[(n % 2,), each, meant[n * n % 11][:2] * 2] for n, each in enumerate(meant)])
     with seeded_globals(0):
         model = InverseModel(3 - torch.tensor(meant), actions=3)
-    learner = fit_inverse(model, buffers, seed=0)
-    for update in range(120):
-        learner.update(generator("cpu", update))
+    learn(*fit_inverse(model, buffers, 0, CPU), 120)
     scores = InversePreference(model, buffers)(torch.arange(27), None).view(27, 3)
     assert (scores.argmax(1) == 1).float().mean() > 0.85

@@ -1,58 +1,47 @@
 """Each learner's gradient, against enumeration or against its equations written out plainly."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Practice
-from playout.algorithms.group import GroupReinforce, GroupSettings
-from playout.algorithms.on_policy import KLPenalty
-from playout.algorithms.ppo import PPO, PPOSettings
-from playout.core.context import generator
-from tests.toys import Climb, Recurrent, climbs, replay
+from playout import Sample
+from playout.algorithms.grpo import GRPO
+from playout.algorithms.optimizer import Optimizer
+from playout.algorithms.ppo import PPO, KLPenalty
+from playout.core.backend import generator
+from tests.toys import Recurrent, climbs, replay, rollouts
 
 MICRO_BATCHES = pytest.mark.parametrize("micro_batch", [None, 3])
 
 
-def practice(heights, temperature=1.0):
-    problems = torch.tensor(heights)
-    return Practice(
-        task=Climb(), policy=Recurrent(), problems=problems, batch_size=len(heights), temperature=temperature
-    )
-
-
-def adam(micro_batch=None):
-    return AdamSettings(learning_rate=0.05, max_grad_norm=None, micro_batch=micro_batch)
+def optimizer(work, micro_batch=None):
+    return Optimizer(work.policy, 0.05, max_grad_norm=None, micro_batch=micro_batch)
 
 
 def gradient(loss, policy):
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*policy.parameters()])])
 
 
-def spy(learner):
-    """Run one update. Return its episodes, and the policy and gradient at each optimiser step."""
-    work, step, steps = learner.practice, learner.adam.step, []
+def spy(collector, algorithm, alter=lambda batch: batch):
+    """Run one update. Return its batch, and the policy and gradient at each optimiser step."""
+    policy, step, steps = algorithm.optimizer.module, algorithm.optimizer.step, []
 
     def noting(update):
-        steps.append(
-            (copy.deepcopy(work.policy), torch.cat([p.grad.flatten() for p in work.policy.parameters()]))
-        )
+        steps.append((copy.deepcopy(policy), torch.cat([p.grad.flatten() for p in policy.parameters()])))
         return step(update)
 
-    learner.adam.step = noting
-    episodes = work.play(work.rows(0), learner.settings.samples or 1, generator("cpu", 0))
-    learner.update(generator("cpu", 0))
-    return episodes, steps
+    algorithm.optimizer.step, rng = noting, generator("cpu", 0)
+    algorithm.update(batch := alter(collector.collect(0, rng)), 0, rng)
+    return batch, steps
 
 
 @pytest.mark.parametrize("beta", [0, 0.5])
 def test_rloo_estimates_the_enumerated_gradient_of_return_less_kl(beta):
     reference = Recurrent(seed=1)
-    kl = KLPenalty(reference=reference.score, coefficient=beta)
-    learner = GroupReinforce(practice([4] * 40_000), adam(), GroupSettings(method="rloo", samples=2), kl)
-    _, [(policy, found)] = spy(learner)
+    work, kl = rollouts([4] * 40_000, samples=2), KLPenalty(reference.score, beta)
+    _, [(policy, found)] = spy(work, GRPO(optimizer=optimizer(work), kl=kl, method="rloo", group_size=2))
 
     every = replay(policy, 4, climbs(4))
     logp, logq = policy.score(every).logprobs.sum(1), reference.score(every).logprobs.sum(1).detach()
@@ -63,9 +52,8 @@ def test_rloo_estimates_the_enumerated_gradient_of_return_less_kl(beta):
 @MICRO_BATCHES
 def test_grpo_follows_its_equations_on_every_epoch(micro_batch):
     reference = Recurrent(seed=1)
-    settings = GroupSettings(method="grpo", samples=4, epochs=3)
-    kl = KLPenalty(reference=reference.score, coefficient=0.3)
-    episodes, steps = spy(GroupReinforce(practice([6, 4, 1], 0.7), adam(micro_batch), settings, kl))
+    work, kl = rollouts([6, 4, 1], samples=4, choose=Sample(0.7)), KLPenalty(reference.score, 0.3)
+    episodes, steps = spy(work, GRPO(optimizer=optimizer(work, micro_batch), kl=kl, epochs=3))
 
     returns = episodes.returns.view(3, 4)
     advantage = ((returns - returns.mean(1, True)) / (returns.std(1, keepdim=True) + 1e-4)).view(-1, 1)
@@ -80,11 +68,9 @@ def test_grpo_follows_its_equations_on_every_epoch(micro_batch):
 @MICRO_BATCHES
 def test_ppo_follows_the_recipe_for_language_models_on_every_epoch(micro_batch):
     reference = Recurrent(seed=1)
-    settings = PPOSettings(
-        samples=2, epochs=4, value_weight=0.1, value_clip=0.2, whiten_rewards=True, entropy=0.01
-    )
-    kl = KLPenalty(reference=reference.score, coefficient=0.2)
-    episodes, steps = spy(PPO(practice([6, 4, 5, 2], 0.7), adam(micro_batch), settings, kl))
+    settings = {"epochs": 4, "value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True, "entropy": 0.01}
+    work, kl = rollouts([6, 4, 5, 2], samples=2, choose=Sample(0.7)), KLPenalty(reference.score, 0.2)
+    episodes, steps = spy(work, PPO(optimizer=optimizer(work, micro_batch), kl=kl, **settings))
 
     valid, values = episodes.valid, episodes.values
     rewards = episodes.rewards - 0.2 * (episodes.logprobs - reference.score(episodes).logprobs.detach())
@@ -108,3 +94,22 @@ def test_ppo_follows_the_recipe_for_language_models_on_every_epoch(micro_batch):
         assert torch.allclose(found, gradient(loss, policy), atol=1e-5)
     assert (w - 1).abs().max() > 0.2, "the ratio's clip was never reached"
     assert (v - old).abs().max() > 0.2, "the value's clip was never reached"
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_samplers_error_is_no_part_of_the_ratio_and_weighs_each_step_up_to_twice(epochs, rng):
+    work = rollouts([6, 4], samples=4)
+
+    def misreported(episodes):
+        error = torch.randn(episodes.valid.shape, generator=rng) * episodes.valid
+        return replace(episodes, logprobs=episodes.logprobs + error)
+
+    algorithm = GRPO(optimizer=optimizer(work), epochs=epochs, rescore=True)
+    episodes, [(policy, found), *_] = spy(work, algorithm, misreported)
+
+    returns, logp = episodes.returns.view(2, 4), policy.score(episodes).logprobs
+    advantage = ((returns - returns.mean(1, True)) / (returns.std(1, keepdim=True) + 1e-4)).view(-1, 1)
+    weight = (logp.detach() - episodes.logprobs).exp()
+    assert weight.min() < 0.5 < 2 < weight.max()
+    loss = -advantage * weight.clamp(max=2) * logp
+    torch.testing.assert_close(found, gradient(loss[episodes.valid].mean(), policy))

@@ -6,13 +6,12 @@ import torch
 from torch import nn
 
 from playout import Greedy, InputError, Output, Sample, Scores, rollout
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Practice
-from playout.algorithms.q import QLearning, QSettings, q_targets, q_values
-from playout.algorithms.replay import ReplayMemory
-from playout.core.context import generator
+from playout.algorithms.optimizer import Optimizer
+from playout.algorithms.q import QLearning, q_values
+from playout.core.choose import EpsilonGreedy
+from playout.core.collectors import Replay
 from playout.trainer.storage import load_state, save_state
-from tests.toys import Climb, Recurrent, Slippery, replay
+from tests.toys import Climb, Recurrent, Slippery, learn, replay, rollouts
 
 HEIGHTS = torch.tensor([2, 3, 4, 5, 6])
 
@@ -42,13 +41,12 @@ class Costly(Climb):
         return step._replace(reward=step.reward - 2)
 
 
-def learner(policy, task=None, logged=None, updates=0, **settings):
-    practice = Practice(task=task or Climb(), policy=policy, problems=HEIGHTS, batch_size=100)
-    adam = AdamSettings(learning_rate=0.1, decay_over=updates or None, max_grad_norm=None)
-    made = QLearning(practice, adam, QSettings(**{"target_every": 5, "memory": 5} | settings), logged)
-    for n in range(updates):
-        made.update(generator("cpu", 0, n))
-    return made
+def learner(policy, task=None, logged=None, updates=0, epsilon=0.1, minibatches=1, **settings):
+    work = rollouts(task=task, policy=policy, batch_size=100, choose=EpsilonGreedy(epsilon))
+    optimizer = Optimizer(policy, 0.1, decay_over=updates or None, max_grad_norm=None)
+    memory = Replay(work, memory=5, minibatches=minibatches, logged=logged)
+    learn(memory, algorithm := QLearning(optimizer=optimizer, target_every=5, **settings), updates)
+    return memory, algorithm
 
 
 def exact(backup, cost=0.0, gamma=1.0):
@@ -105,25 +103,24 @@ def test_a_recurrent_duelling_policy_finds_the_optimum(rng):
 def test_each_method_has_its_own_target(settings, truncated, expected):
     episodes = replace(replay(Lookup(), 4, [[0, 1, 0]]), truncated=torch.tensor([truncated]))
     lagged = torch.arange(1.0, 10).view(3, 3)
-    targets, known = q_targets(-lagged, lagged, episodes, QSettings(gamma=0.5, **settings))
+    targets, known = learner(Lookup(), gamma=0.5, **settings)[1].targets(-lagged, lagged, episodes)
     assert targets[known].tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_restored_learner_goes_on_as_the_original_does():
     first, second = (learner(Recurrent(seed), Slippery(), minibatches=3) for seed in (0, 1))
-    for n in range(7):
-        first.update(generator("cpu", 0, n))
-    save_state(Path("state"), "checkpoint", first.state_dict())
-    second.load_state_dict(load_state(Path("state"), "checkpoint"))
-    for n in range(3):
-        assert first.update(generator("cpu", 1, n)) == second.update(generator("cpu", 1, n))
+    learn(*first, 7)
+    for original, restored in zip(first, second, strict=True):
+        save_state(Path("state"), "checkpoint", original.state_dict())
+        restored.load_state_dict(load_state(Path("state"), "checkpoint"))
+    assert learn(*first, range(7, 10)) == learn(*second, range(7, 10))
 
 
 def test_the_memory_keeps_the_latest_batches_and_deals_each_once_a_pass(rng):
-    memory = ReplayMemory(4)
-    for batch in range(6):
-        memory.add(HEIGHTS, batch)
-    drawn = list(memory.draw(10, rng))
+    memory = Replay(rollouts(), memory=4, minibatches=10)
+    batches = [memory.collect(step, rng) for step in range(6)]
+    ages = [id(batch.fresh[0]) for batch in batches]
+    drawn = [ages.index(id(episodes)) for episodes in batches[-1].drawn]
     assert (sorted(drawn[:4]), sorted(drawn[4:8]), len(drawn)) == ([2, 3, 4, 5], [2, 3, 4, 5], 10)
 
 

@@ -2,31 +2,31 @@ import pytest
 import torch
 from torch import nn
 
-from playout.algorithms.adam import AdamSettings
+from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
-from playout.core.context import generator, seeded_globals
+from playout.core.backend import seeded_globals
+from playout.core.collectors import Rows
+from tests.toys import learn
 
 with seeded_globals(0):
     X, Y = torch.randn(30, 3), torch.randn(30, 1)
 
 
-def fit(updates, micro_batch=None, drop=0.0, **options):
+def fit(updates, micro_batch=None, drop=0.0, dropout=False, batch_size=100, minibatches=1):
     with seeded_globals(0):
         network = nn.Sequential(nn.Dropout(drop), nn.Linear(3, 1, bias=False))
-    adam = AdamSettings(learning_rate=0.05, decay_over=updates, micro_batch=micro_batch)
 
-    def loss(rows):
+    def loss(rows, step):
         return {"loss": (network(X[rows]) - Y[rows]).square().mean(), "ignored": network(X[rows]).mean()}
 
-    learner = Supervised(network, adam, loss, **{"rows": 30, "batch_size": 100, "seed": 0} | options)
-    for update in range(updates):
-        learner.update(generator("cpu", update))
+    algorithm = Supervised(Optimizer(network, 0.05, decay_over=updates), loss, dropout, micro_batch)
+    learn(Rows(30, batch_size, 0, minibatches), algorithm, updates)
     assert not network.training
     return network[1].weight.detach()[0].tolist()
 
 
 def test_it_finds_the_least_squares_fit():
-    assert fit(40, batches=5) == pytest.approx(torch.linalg.lstsq(X, Y).solution[:, 0].tolist(), abs=1e-3)
+    assert fit(40, minibatches=5) == pytest.approx(torch.linalg.lstsq(X, Y).solution[:, 0].tolist(), abs=1e-3)
 
 
 def test_uneven_micro_batches_change_nothing():

@@ -17,7 +17,7 @@ from playout.domains.maze import MazeConfig
 from playout.errors import NonFiniteError
 from playout.io.files import exclusive
 from playout.io.folder import RunFolder
-from playout.trainer.storage import load_checkpoint
+from tests.kinds import learned
 from tests.toys import named
 
 SMALL = {"steps": 12, "batch_size": 8, "eval_every": 3, "checkpoint_every": 4}
@@ -39,8 +39,7 @@ def assert_same(run, other):
     """The selected policy, the last weights and optimiser state, every metric, and the result."""
     weights = "policy/weights.safetensors"
     assert Path(run, weights).read_bytes() == Path(other, weights).read_bytes()
-    ours, theirs = (load_checkpoint(Path(each, "checkpoints"))["learner"] for each in (run, other))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(learned(run), learned(other), rtol=0, atol=0)
     assert metrics(run) == metrics(other)
     assert manifest(run) == manifest(other)
 
@@ -68,7 +67,7 @@ def test_the_policy_kept_is_the_best_on_dev_not_the_last(monkeypatch):
     monkeypatch.setenv("FAULT", "100 10")  # the 10th call judges update 6
     playout.train(config(), "run")
     assert (manifest("run")["selected"]["step"], manifest("run")["step"]) == (6, 12)
-    at_six = load_checkpoint(Path("short/checkpoints"))["learner"]["policy"]
+    at_six = learned("short")[1]["optimizer"]["weights"]
     kept = playout.load("run", trust_code=True, device="cpu").policy.state_dict()
     torch.testing.assert_close(dict(kept), at_six, rtol=0, atol=0)
 

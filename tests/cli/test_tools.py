@@ -74,21 +74,23 @@ def test_a_flag_takes_the_same_kind_of_value_in_every_command():
 
 SIXTH = '''
 from dataclasses import dataclass
-from playout.trainer.config import LearnConfig
+from playout.trainer.config import LearnConfig, RunConfig
 
 @dataclass(frozen=True, kw_only=True)
-class ClimbConfig(LearnConfig):
+class ClimbConfig(LearnConfig, RunConfig):
     """Climb a ladder."""
 '''
-SIXTH_SETUP = """
+SIXTH_RECIPE = """
 from dataclasses import replace
+from playout.trainer.config import resolved
+from playout.trainer.learners import rollout_recipe
 from tests.toys import Recurrent, climb
 
 def prepare(config, data):
-    return config._resolved(steps=2)
+    return resolved(config, steps=2)
 
-def build(config, data):
-    return replace(climb(), policy=Recurrent())
+def recipe(config, workspace):
+    return rollout_recipe(config, workspace, replace(climb(), policy=Recurrent()))
 """
 
 
@@ -99,7 +101,7 @@ def test_a_new_domain_is_one_folder_and_one_line(cli, monkeypatch):
 
     Path("ladder").mkdir()
     Path("ladder/__init__.py").write_text(SIXTH)
-    Path("ladder/setup.py").write_text(SIXTH_SETUP)
+    Path("ladder/recipe.py").write_text(SIXTH_RECIPE)
     monkeypatch.setattr(domains, "__path__", [*domains.__path__, str(Path.cwd())])
     monkeypatch.setitem(KINDS, "ladder", Kind("ladder", "ClimbConfig", "ladder train", "climb a ladder"))
     monkeypatch.setitem(COMMANDS, "ladder train", training_commands()["ladder train"])

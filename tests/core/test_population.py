@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from playout import Greedy, get_vector, rollout
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.core.population import play_in_turn, play_population, play_together
 from playout.domains.maze.config import GenerateConfig
 from playout.domains.maze.generate import write_splits

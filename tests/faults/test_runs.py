@@ -117,7 +117,7 @@ def test_a_run_keeps_its_own_inputs_and_refuses_other_ones(train, cli):
 def test_a_newer_format_is_refused_and_left_alone(train, name, cli):
     Path("whole").rename("run")
     content = Path("run", name).read_bytes()
-    for version in (b'"format": 1', b"format = 1", b'\\"format\\": 1'):
+    for version in (b'"format": 1', b"format = 1", b'\\"format\\": 2'):
         content = content.replace(version, version[:-1] + b"9", 1)
     Path("run", name).write_bytes(content)
     before = files("run")

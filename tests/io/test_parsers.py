@@ -59,7 +59,7 @@ def test_a_cell_reads_back_from_json_and_from_python(value):
 @given(text=TEXT, steps=st.integers(1, 2**62))
 def test_settings_read_back_whatever_their_text_holds(text, steps):
     config = GymConfig(env_id=text * 150, steps=steps)
-    assert GymConfig(**read_config(saved("a.toml", to_toml(config)), GymConfig)) == config
+    assert GymConfig(**read_config(saved("a.toml", to_toml(vars(config))), GymConfig)) == config
 
 
 @given(outcomes=st.lists(st.integers(-1, 1), min_size=2, max_size=2))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.nn.gru import GRU
 from playout.nn.seq2seq import Seq2Seq, shifted
 

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import playout
-from playout.api.opening import build
 from playout.core.batch import row_keys
 from playout.domains.custom import TaskConfig
 from playout.domains.text.findings import reward_pictures, reward_verdict
@@ -34,14 +33,13 @@ reused = replace(apart, test=apart.dev)
 
 def test_the_baseline_is_the_untrained_policy_and_the_run_keeps_the_trained_one():
     run = playout.train(TaskConfig(task=named("climb"), steps=8, batch_size=32), "run")
-    job = run._job
-    untrained = build("custom", job.config, job.folder, job.device).evaluate(EvalConfig())
-    verdict = read_findings(job.folder).verdict
+    untrained = run._workspace.untrained().evaluate(EvalConfig())
+    verdict = read_findings(run._workspace.folder).verdict
     assert verdict.baseline == Estimate("untrained", untrained.mean_return, untrained.ci95)
     assert verdict.result.value == run.evaluate().mean_return > untrained.mean_return
     assert "baseline" not in run.evaluate()._as_dict()
 
-    saved = read_findings(run.save("saved")._job.folder).verdict
+    saved = read_findings(run.save("saved")._workspace.folder).verdict
     assert (saved.baseline, saved.result) == (verdict.baseline, verdict.result)
     assert "saved from Python" in saved.notes[0]
 

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from playout import InputError
-from playout.parallel.shards import map_shards
+from playout.parallel.pool import Pool
 from tests import kinds, toys
 
 
@@ -81,7 +81,7 @@ def test_a_shards_own_error_comes_back(scheduler):
         raise InputError(f"shard {shard} is bad")
 
     with pytest.raises(InputError, match="shard 0 is bad"):
-        list(map_shards(refuse, range(3), seed=0, scheduler=scheduler))
+        list(Pool(refuse, scheduler=scheduler).once(range(3), seed=0))
 
 
 def test_a_scheduler_named_by_a_file_is_not_contacted_on_its_word(cli):
@@ -101,4 +101,4 @@ def test_a_scheduler_that_does_not_answer_is_named():
         dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}),
         pytest.raises(InputError, match=r"cannot reach a Dask scheduler at tcp://127\.0\.0\.1:1"),
     ):
-        list(map_shards(max, range(3), seed=0, scheduler="tcp://127.0.0.1:1"))
+        list(Pool(max, scheduler="tcp://127.0.0.1:1").once(range(3), seed=0))

@@ -13,21 +13,21 @@ import polars as pl
 import pytest
 import torch
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Practice
-from playout.algorithms.buffered import BufferLearner, BufferSettings
-from playout.algorithms.buffers import SuccessBuffers
-from playout.algorithms.group import GroupReinforce, GroupSettings
-from playout.algorithms.on_policy import KLPenalty
-from playout.algorithms.ppo import PPO, PPOSettings
-from playout.algorithms.q import QLearning, QSettings
+from playout.algorithms.grpo import GRPO
+from playout.algorithms.mapo import MAPO
+from playout.algorithms.optimizer import Optimizer
+from playout.algorithms.ppo import PPO, KLPenalty
+from playout.algorithms.q import QLearning
 from playout.algorithms.supervised import Supervised
-from playout.core.distributed import together
+from playout.core.backend import CPU, Backend, join_ranks
+from playout.core.buffers import BufferedRollouts, SuccessBuffers
+from playout.core.choose import EpsilonGreedy
+from playout.core.collectors import Replay, Rollouts, Rows
 from playout.core.vectors import get_vector
-from playout.parallel.ranks import among, ranks
+from playout.parallel.pool import Pool
 from tests import kinds
 from tests.forked import Forked, at_change
-from tests.toys import ClimbByTwos, Recurrent, Slippery
+from tests.toys import ClimbByTwos, Recurrent, Slippery, learn, rollouts
 
 
 @contextmanager
@@ -57,12 +57,12 @@ def run(*arguments, status=0, **options):
         return [rank.wait(status) for rank in both]
 
 
-class Recorded(Practice):
+class Recorded(Rollouts):
     """Keeps what the ranks play together, and gives it again to a process that is alone."""
 
-    def play(self, rows, samples, rng, choose=None):
-        if ranks().count > 1:
-            BATCHES.append((super().play(rows, samples, rng, choose), rng.get_state()))
+    def play(self, rows, rng):
+        if self.backend.ranks.count > 1:
+            BATCHES.append((super().play(rows, rng), rng.get_state()))
             return BATCHES[-1][0]
         episodes, state = BATCHES.pop(0)
         rng.set_state(state)
@@ -72,56 +72,51 @@ class Recorded(Practice):
 BATCHES = []
 
 
-def learner_of(name):
+def learner_of(name, backend):
     heights, policy = torch.tensor([2, 3, 4, 5, 6, 6, 6]), Recurrent()
-    practice = Recorded(task=Slippery(), policy=policy, problems=heights, batch_size=5)
-    adam = AdamSettings(learning_rate=0.01, epsilon=0.1, micro_batch=4)  # so that the gradient's size counts
-    kl = KLPenalty(reference=Recurrent(seed=1).score, coefficient=0.2, target=0.1, horizon=10)
+    work = Recorded(task=Slippery(), policy=policy, problems=heights, batch_size=5, backend=backend)
+    # A large epsilon, so that the gradient's size counts.
+    adam = Optimizer(policy, 0.01, backend=backend, epsilon=0.1, micro_batch=4)
+    kl = KLPenalty(Recurrent(seed=1).score, 0.2, target=0.1, horizon=10)
     match name:
         case "ppo":  # some of its minibatches have one episode, which leaves a rank none
-            return PPO(
-                practice,
-                adam,
-                PPOSettings(epochs=2, minibatches=3, whiten_rewards=True, scale_rewards=True),
-                kl,
-            )
+            scaled = {"whiten_rewards": True, "scale_rewards": True}
+            return work, PPO(optimizer=adam, kl=kl, epochs=2, minibatches=3, **scaled)
         case "rloo" | "grpo":
-            return GroupReinforce(practice, adam, GroupSettings(method=name, samples=3, entropy=0.1), kl)
-        case "q":
-            return QLearning(practice, adam, QSettings(epsilon=0.5, minibatches=2))
-        case "mapo":
-            settings = BufferSettings(objective="mapo", samples=8)
-            return BufferLearner(
-                replace(practice, task=ClimbByTwos()), adam, settings, SuccessBuffers.of(heights, None)
+            return replace(work, samples=3), GRPO(
+                optimizer=adam, kl=kl, method=name, group_size=3, entropy=0.1
             )
+        case "q":
+            return Replay(replace(work, choose=EpsilonGreedy(0.5)), minibatches=2), QLearning(optimizer=adam)
+        case "mapo":
+            work = replace(work, task=ClimbByTwos(), samples=8)
+            return BufferedRollouts(work, SuccessBuffers.of(heights, None)), MAPO(optimizer=adam)
 
-    def loss(rows):
+    def loss(rows, step):
         return {"loss": policy.head(policy.begin(heights[rows])).square().mean()}
 
-    return Supervised(policy, adam, loss, rows=7, batch_size=5, seed=0)
+    return Rows(7, 5, seed=0), Supervised(adam, loss, micro_batch=2)
 
 
-def trained(name):
-    learner = learner_of(name)
-    metrics = [learner.update(torch.Generator().manual_seed(update)) for update in range(3)]
-    return get_vector(learner.module), metrics
+def trained(name, backend):
+    collector, algorithm = learner_of(name, backend)
+    metrics = learn(collector, algorithm, 3)
+    return get_vector(algorithm.optimizer.module), metrics
 
 
 def compare_with_one_process():
-    with together(""):
-        for name in ("ppo", "rloo", "grpo", "q", "mapo", "supervised"):
-            weights, metrics = trained(name)
-            assert all(theirs.equal(weights) for theirs in ranks().gather(weights))
-            assert all(len(episodes.lengths.unique()) > 1 for episodes, _ in BATCHES)
-            with among():
-                alone, its_metrics = trained(name)
-            assert (weights - get_vector(Recurrent())).abs().max() > 1e-3
-            torch.testing.assert_close(weights, alone, rtol=0, atol=1e-6)
-            torch.testing.assert_close(metrics, its_metrics, rtol=1e-3, atol=1e-5)
-            print(name)
-        alike = Practice(task=Slippery(), policy=Recurrent(), problems=torch.full((2,), 6), batch_size=2)
-        first, second = alike.play(torch.arange(2), 1, torch.Generator()).rewards[:, 0]
-        assert first != second, "the ranks drew the same numbers"
+    backend = Backend(ranks=join_ranks(""))
+    for name in ("ppo", "rloo", "grpo", "q", "mapo", "supervised"):
+        weights, metrics = trained(name, backend)
+        assert all(theirs.equal(weights) for theirs in backend.ranks.gather(weights))
+        assert all(len(episodes.lengths.unique()) > 1 for episodes, _ in BATCHES)
+        alone, its_metrics = trained(name, CPU)
+        assert (weights - get_vector(Recurrent())).abs().max() > 1e-3
+        torch.testing.assert_close(weights, alone, rtol=0, atol=1e-6)
+        torch.testing.assert_close(metrics, its_metrics, rtol=1e-3, atol=1e-5)
+        print(name)
+    first, second = rollouts([6, 6], Slippery(), backend=backend).collect(0, torch.Generator()).rewards[:, 0]
+    assert first != second, "the ranks drew the same numbers"
 
 
 def test_an_update_equals_one_process_on_the_joint_batch():
@@ -162,10 +157,7 @@ def test_the_ranks_divide_the_samples_and_one_gives_them_in_order(cli):
 
 
 def _who_computes():
-    from playout.parallel.shards import map_shards
-
-    with together(""):
-        print(*map_shards(lambda shard, seed: os.environ["RANK"], range(5), seed=0))
+    print(*Pool(lambda shard, seed: os.environ["RANK"], ranks=join_ranks("")).once(range(5), seed=0))
 
 
 def test_each_rank_computes_only_its_own_shards():

@@ -8,7 +8,8 @@ import polars as pl
 import pytest
 
 from playout import PlayoutError
-from playout.parallel.shards import map_shards, write_shards
+from playout.parallel.pool import Pool
+from playout.parallel.shards import write_shards
 from tests.scale.shards import noted
 
 
@@ -19,7 +20,7 @@ def notes(tmp_path):
 
 
 def expected():
-    return pl.concat(map_shards(partial(noted, None, None), range(12), seed=3))
+    return pl.concat(Pool(partial(noted, None, None)).once(range(12), seed=3))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
@@ -31,7 +32,7 @@ def test_a_job_outlasts_a_worker(fault, where, notes, request, monkeypatch, capl
         {"workers": 2} if where == "processes" else {"scheduler": request.getfixturevalue("doomed").address}
     )
     others = set(multiprocessing.active_children())
-    found = pl.concat(map_shards(partial(noted, notes, (fault, None)), range(12), seed=3, **place))
+    found = pl.concat(Pool(partial(noted, notes, (fault, None)), **place).once(range(12), seed=3))
     assert found.equals(expected())
     assert (notes / "harmed").exists()
     assert set(multiprocessing.active_children()) <= others
@@ -45,13 +46,15 @@ def test_a_lost_scheduler_stops_the_job_and_finished_shards_are_not_redone(doome
         dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
         pytest.raises(PlayoutError, match="lost the scheduler"),
     ):
-        write_shards(partial(noted, notes, harm), range(12), out, job={}, seed=3, scheduler=doomed.address)
+        write_shards(
+            Pool(partial(noted, notes, harm), scheduler=doomed.address), range(12), out, job={}, seed=3
+        )
     kept = {int(part.stem) for part in Path("out.csv.shards").glob("*.parquet")}
     assert kept
     assert not out.exists()
 
     (again := notes / "again").mkdir()
-    write_shards(partial(noted, again, None), range(12), out, job={}, seed=3)
+    write_shards(Pool(partial(noted, again, None)), range(12), out, job={}, seed=3)
     assert {int(note.name) for note in again.iterdir()} == set(range(12)) - kept
     assert pl.read_csv(out).equals(expected())
 
@@ -63,8 +66,8 @@ def test_a_damaged_shard_is_computed_again(notes):
         return noted(None, None, shard, seed)
 
     with pytest.raises(PlayoutError, match="stop"):
-        write_shards(failing, range(12), Path("out.csv"), job={}, seed=3)
+        write_shards(Pool(failing), range(12), Path("out.csv"), job={}, seed=3)
     Path("out.csv.shards/00000001.parquet").write_bytes(b"PAR1")
-    write_shards(partial(noted, notes, None), range(12), Path("out.csv"), job={}, seed=3)
+    write_shards(Pool(partial(noted, notes, None)), range(12), Path("out.csv"), job={}, seed=3)
     assert sorted(int(note.name) for note in notes.iterdir()) == [1, *range(3, 12)]
     assert pl.read_csv("out.csv").equals(expected())

@@ -18,7 +18,10 @@ def test_evolution_finds_the_optimum_and_keeps_a_policy_that_it_evaluated(task, 
     run = playout.train(config, "run")
     assert run.evaluate().mean_return == pytest.approx(best)
     selected = json.loads(Path("run/run.json").read_text())["selected"]
-    assert playout.load("run", trust_code=True)._job.dev().mean_return == selected["dev_return"]
+    assert (
+        playout.load("run", trust_code=True)._recipe.stages[-1].validate().mean_return
+        == selected["dev_return"]
+    )
 
 
 def test_the_policy_learns_the_scale_of_its_inputs():
@@ -32,6 +35,7 @@ def test_the_policy_learns_the_scale_of_its_inputs():
         ({"learner": "es", "width": 800}, "es suits a policy of up to 1,000,000"),
         ({"learner": "es", "entropy": 0.1}, "it means nothing to es"),
         ({"learner": "es", "momentum": 0.5}, "it means nothing to adam"),
+        ({"learner": "es", "top_directions": 17}, "at most the 16 directions, found 17"),
         ({"learner": "ppo", "sigma": 0.1}, "sigma is a setting of es"),
         ({"learner": "ppo", "workers": 2}, "run it under torchrun"),
     ],

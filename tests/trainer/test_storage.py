@@ -35,7 +35,7 @@ def test_no_flipped_bit_or_lost_tail_changes_what_is_loaded():
         with pytest.raises(DamagedFileError):
             load_state(PATH, "checkpoint")
         PATH.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        with contextlib.suppress(DamagedFileError):
+        with contextlib.suppress(InputError):  # it is damaged, or seems to be of a later version
             found = load_state(PATH, "checkpoint")
             assert (found["w"].tolist(), found["step"]) == ([0, 1, 2, 3], 10)
 

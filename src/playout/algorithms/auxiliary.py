@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms.buffers import Replays, Solution
 from playout.core.batch import Batch, count_rows
+from playout.core.buffers import BufferedRollouts, Solution
 from playout.core.types import Episodes
 from playout.errors import InputError, brief
 
@@ -91,11 +91,13 @@ def set_weights(reward: AuxiliaryReward, weights: Sequence[float]) -> None:
 
 
 @torch.no_grad()
-def top_solutions(replays: Replays, reward: AuxiliaryReward, rng: torch.Generator) -> list[list[Solution]]:
+def top_solutions(
+    known: BufferedRollouts, reward: AuxiliaryReward, rng: torch.Generator
+) -> list[list[Solution]]:
     """Those of each buffer's solutions that `reward` scores highest. Ties all stay."""
-    buffers, kept = replays.buffers.solutions, []
+    buffers, kept = known.buffers.solutions, []
     for rows in torch.arange(len(buffers), device="cpu").split(_AT_ONCE):
-        episodes = replays(rows, rng)
+        episodes = known.replay(rows, rng)
         scores = iter([] if episodes is None else reward(episodes).tolist())
         for row in rows.tolist():
             scored = [(next(scores), solution) for solution in buffers[row]]

@@ -6,10 +6,14 @@ rebuilt for each proposal, so the trials are the whole state and a search resume
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+import torch
+
+from playout.core.types import Algorithm, Collector, Metrics, State
 from playout.errors import NonFiniteError
 from playout.seeds import derive_seed
 
@@ -19,22 +23,25 @@ class Trial(NamedTuple):
     value: float
 
 
-class BayesianSearch:
-    """Ask for a point, measure it, tell the value. A proposal depends on `seed` and the trials told.
+@dataclass
+class BayesianSearch(Algorithm[Trial]):
+    """A proposal depends on `seed` and the trials so far.
 
-    `box` holds a (low, high) for each coordinate. The `guesses` are proposed first, then
-    uniform draws until there are `startup` trials to fit the model to.
+    The `guesses` are proposed first, then uniform draws until there are `startup` trials to fit the model to.
     """
 
-    def __init__(
-        self,
-        box: Sequence[tuple[float, float]],
-        *,
-        seed: int,
-        guesses: Sequence[Sequence[float]] = (),
-        startup: int = 10,
-    ) -> None:
-        self.box, self.seed, self.guesses, self.startup = box, seed, guesses, startup
+    box: Sequence[tuple[float, float]]
+    """A (low, high) for each coordinate."""
+    adopt: Callable[[list[float]], None]
+    """Is given the best point so far after each update."""
+    _: KW_ONLY
+    seed: int
+    guesses: Sequence[Sequence[float]] = ()
+    startup: int = 10
+    describe: Callable[[list[float]], Metrics] = lambda point: {}
+    """What to log of a point."""
+
+    def __post_init__(self) -> None:
         self.trials: list[Trial] = []
 
     def ask(self) -> list[float]:
@@ -56,22 +63,37 @@ class BayesianSearch:
             proposal = study.ask(space).params
         return [proposal[name] for name in space]
 
-    def tell(self, point: Sequence[float], value: float) -> None:
-        """Record the value measured at a point of the box."""
-        if not math.isfinite(value):
-            raise NonFiniteError(f"the objective is {value} at {list(point)}")
-        self.trials.append(Trial([float(x) for x in point], float(value)))
+    def update(self, batch: Trial, step: int, rng: torch.Generator) -> Metrics:
+        if not math.isfinite(batch.value):
+            raise NonFiniteError(f"the objective is {batch.value} at {batch.point}")
+        self.trials.append(batch)
+        self.adopt(self.best.point)
+        return {"return": batch.value, "best_return": self.best.value} | self.describe(batch.point)
 
     @property
     def best(self) -> Trial:
         """The earliest trial with the highest value."""
         return max(self.trials, key=lambda trial: trial.value)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"trials": [trial._asdict() for trial in self.trials]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.trials = [Trial(**trial) for trial in state["trials"]]
+        if self.trials:
+            self.adopt(self.best.point)
+
+
+@dataclass
+class Trials(Collector[Trial]):
+    """The point that `search` asks about, and its value."""
+
+    search: BayesianSearch
+    objective: Callable[[list[float], torch.Generator], float]
+
+    def collect(self, step: int, rng: torch.Generator) -> Trial:
+        point = self.search.ask()
+        return Trial(point, self.objective(point, rng))
 
 
 @contextmanager

@@ -1,22 +1,23 @@
 """Evolution strategies: climb an objective that has no gradient, from its values at points nearby.
 
-`Strategy` asks and is told, and knows nothing of how a return is earned. `Evolution` makes a
-learner of it. The top directions are those of Mania et al. 2018 (arXiv 1803.07055).
+The top directions are those of Mania et al. 2018 (arXiv 1803.07055). In the estimators, `offsets`
+[K, D] are the perturbations, and `gains` [K] what each was worth: half the gap between an
+antithetic pair, or the gap to the unperturbed return.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms import es_gradients
-from playout.algorithms.adam import Adam, AdamSettings
-from playout.algorithms.base import Metrics, State
+from playout.algorithms.optimizer import Optimizer
+from playout.core.types import Algorithm, Collector, Metrics
 from playout.core.vectors import get_vector, set_vector
 from playout.errors import InputError
 from playout.io.terminal import logger
+from playout.parallel.pool import Pool
 from playout.seeds import derive_seed
 
 log = logger(__name__)
@@ -29,15 +30,33 @@ Vectors with the same seed are to meet the same problems.
 
 _FEWEST_SURVIVORS = 0.4
 """With a smaller share of the directions left, the step is skipped."""
+_LASSO_STEPS = 500
 
 
-@dataclass(frozen=True, kw_only=True)
-class ESSettings:
+class Population(NamedTuple):
+    """Each direction's step forward, and then their partners: the steps back, or the centre."""
+
+    vectors: Tensor
+    """[P, D]"""
+    seeds: list[int]
+    offsets: Tensor
+    """[K, D]"""
+
+
+@dataclass
+class ES(Algorithm[tuple[Population, Tensor]]):
+    """Maximises, on the CPU. An update leaves the centre of the search in `module`.
+
+    The trainer validates that before it keeps it, so the policy of a run is never an untried point.
+    """
+
+    module: nn.Module
+    _: KW_ONLY
     directions: int = 16
     sigma: float = 0.1
     learning_rate: float = 0.05
     differences: Literal["antithetic", "forward"] = "antithetic"
-    top: int | None = None
+    top_directions: int | None = None
     """Use only this many directions: those with the highest return, on their better side if they have two."""
     shaping: Literal["standardized", "ranked", "none"] = "standardized"
     gradient: Literal["monte-carlo", "ridge", "lasso", "least-squares"] = "monte-carlo"
@@ -52,138 +71,121 @@ class ESSettings:
     decay_over: int | None = None
     """The number of steps over which the rate falls linearly to zero."""
 
+    stored = ("module", "adam", "scale", "velocity")
 
-class Population(NamedTuple):
-    """Each direction's step forward, and then their partners: the steps back, or the centre."""
-
-    vectors: Tensor
-    """[P, D]"""
-    seeds: list[int]
-    offsets: Tensor
-    """[K, D]"""
-
-
-class Strategy:
-    """Maximises. It works on the CPU, wherever the objective is computed."""
-
-    def __init__(self, start: Tensor, settings: ESSettings) -> None:
-        if not len(start):
+    def __post_init__(self) -> None:
+        if not len(start := get_vector(self.module)):
             raise InputError("the policy has no parameter to train")
-        if settings.top is not None and settings.top > settings.directions:
-            raise InputError(
-                f"top should be at most the {settings.directions} directions, found {settings.top}"
-            )
-        self.settings, self.steps = settings, 0
-        self._center = nn.Parameter(start.detach().to("cpu", torch.float32, copy=True))
-        self.scale = self.center.abs() + 0.01 if settings.relative_noise else torch.ones_like(self.center)
-        self.velocity = torch.zeros_like(self.center)
-        rate = AdamSettings(
-            learning_rate=settings.learning_rate,
-            decay_over=settings.decay_over,
-            max_grad_norm=None,
-            epsilon=1e-7,
+        self.center = nn.Parameter(start)
+        self.scale = start.abs() + 0.01 if self.relative_noise else torch.ones_like(start)
+        self.velocity = torch.zeros_like(start)
+        vector = nn.ParameterList([self.center])
+        self.adam = Optimizer(
+            vector, self.learning_rate, decay_over=self.decay_over, max_grad_norm=None, epsilon=1e-7
         )
-        self.adam = Adam(nn.ParameterList([self._center]), rate)
-
-    @property
-    def center(self) -> Tensor:
-        """Where the search stands. It has not been evaluated."""
-        return self._center.detach()
 
     def ask(self, seed: int) -> Population:
-        settings, count = self.settings, self.settings.directions
-        noise = torch.randn(
-            count, len(self.center), generator=torch.Generator().manual_seed(seed), device="cpu"
-        )
-        offsets = settings.sigma * self.scale * noise
-        seeds = [derive_seed(seed, "problems", 0 if settings.share_seed else k) for k in range(count)]
-        if settings.differences == "antithetic":
-            partners = self.center - offsets
+        center, count = self.center.detach(), self.directions
+        noise = torch.randn(count, len(center), generator=torch.Generator().manual_seed(seed), device="cpu")
+        offsets = self.sigma * self.scale * noise
+        seeds = [derive_seed(seed, "problems", 0 if self.share_seed else k) for k in range(count)]
+        if self.differences == "antithetic":
+            partners = center - offsets
         else:
-            partners = self.center.expand(1 if settings.share_seed else count, -1)
-        return Population(
-            torch.cat([self.center + offsets, partners]), seeds + seeds[: len(partners)], offsets
-        )
+            partners = center.expand(1 if self.share_seed else count, -1)
+        return Population(torch.cat([center + offsets, partners]), seeds + seeds[: len(partners)], offsets)
 
-    def tell(self, population: Population, returns: Tensor) -> Metrics:
-        """Take one step. A direction is dropped if its own return, or its partner's, is not finite."""
-        if returns.shape != (len(population.vectors),):
-            raise InputError(
-                f"expected {len(population.vectors)} returns, found the shape {list(returns.shape)}"
-            )
-        count, returns = len(population.offsets), returns.detach().to("cpu", torch.float64)
+    def update(self, batch: tuple[Population, Tensor], step: int, rng: torch.Generator) -> Metrics:
+        """A direction is dropped if its own return, or its partner's, is not finite."""
+        offsets, returns = batch[0].offsets, batch[1].detach().to("cpu", torch.float64)
+        count = len(offsets)
         pairs = torch.stack([returns[:count], returns[count:].expand(count)], 1)
         survived = pairs.isfinite().all(1)
         metrics = {"failed": 1 - survived.double().mean().item()}
-        if survived.sum() >= _FEWEST_SURVIVORS * count:
-            metrics |= {"return": pairs[survived].mean().item(), "best_return": pairs[survived].max().item()}
-            metrics |= self._climb(self.estimate(population.offsets[survived], pairs[survived]))
-        else:
+        if survived.sum() < _FEWEST_SURVIVORS * count:
             log.warning("%d of %d directions failed, so this step is skipped", (~survived).sum(), count)
-        self.steps += 1
+            return metrics
+        metrics |= {"return": pairs[survived].mean().item(), "best_return": pairs[survived].max().item()}
+        metrics |= self._climb(self.estimate(offsets[survived], pairs[survived]), step)
+        set_vector(self.module, self.center)
         return metrics
 
     def estimate(self, offsets: Tensor, pairs: Tensor) -> Tensor:
         """The gradient [D], from each direction's return and its partner's, [K, 2]."""
-        settings, antithetic = self.settings, self.settings.differences == "antithetic"
-        if settings.shaping != "none":
-            pairs = (
-                es_gradients.ranked(pairs)
-                if settings.shaping == "ranked"
-                else es_gradients.standardized(pairs)
-            )
+        antithetic = self.differences == "antithetic"
+        if self.shaping != "none":
+            pairs = ranked(pairs) if self.shaping == "ranked" else standardized(pairs)
         gains = ((pairs[:, 0] - pairs[:, 1]) / (2 if antithetic else 1)).float()
-        if settings.top is not None:
+        if self.top_directions is not None:
             merit = pairs.max(1).values if antithetic else gains
-            best = merit.argsort(descending=True, stable=True)[: settings.top]
+            best = merit.argsort(descending=True, stable=True)[: self.top_directions]
             offsets, gains = offsets[best], gains[best]
-        match settings.gradient:
+        match self.gradient:
             case "monte-carlo":
-                return es_gradients.monte_carlo(offsets, gains, settings.sigma)
+                return monte_carlo(offsets, gains, self.sigma)
             case "lasso":
-                return es_gradients.lasso(offsets, gains, settings.penalty)
+                return lasso(offsets, gains, self.penalty)
             case "ridge" | "least-squares":
-                return es_gradients.ridge(offsets, gains, settings.penalty * (settings.gradient == "ridge"))
+                return ridge(offsets, gains, self.penalty * (self.gradient == "ridge"))
 
-    def _climb(self, gradient: Tensor) -> Metrics:
-        if self.settings.optimizer == "adam":
-            self._center.grad = -gradient
-            return self.adam.step(self.steps)
-        rate = self.adam.settings.rate(self.steps)
-        self.velocity = torch.lerp(gradient, self.velocity, self.settings.momentum)
-        self.center.add_(rate * self.velocity)
-        return {"grad_norm": gradient.norm().item(), "learning_rate": rate}
-
-    def state_dict(self) -> State:
-        vectors = {"center": self.center, "scale": self.scale, "velocity": self.velocity}
-        return {**vectors, "adam": self.adam.state_dict(), "steps": self.steps}
-
-    def load_state_dict(self, state: State) -> None:
-        for name in ("center", "scale", "velocity"):
-            getattr(self, name).copy_(state[name])
-        self.adam.load_state_dict(state["adam"])
-        self.steps = state["steps"]
+    def _climb(self, gradient: Tensor, step: int) -> Metrics:
+        if self.optimizer == "adam":
+            self.center.grad = -gradient
+            return self.adam.step(step)
+        self.velocity = torch.lerp(gradient, self.velocity, self.momentum)
+        self.center.detach().add_(self.adam.rate(step) * self.velocity)
+        return {"grad_norm": gradient.norm().item(), "learning_rate": self.adam.rate(step)}
 
 
-class Evolution:
-    """Each update is one step of the strategy, and leaves its centre in `module`.
+@dataclass
+class Perturbations(Collector[tuple[Population, Tensor]]):
+    """The points that `strategy` asks about, and their returns."""
 
-    The training loop evaluates that before it keeps it, so the policy of a run is never an untried point.
-    """
+    strategy: ES
+    objective: Objective
+    workers: Pool[Any, Any]
 
-    def __init__(self, module: nn.Module, objective: Objective, settings: ESSettings) -> None:
-        self.module, self.objective = module, objective
-        self.strategy = Strategy(get_vector(module), settings)
-
-    def update(self, rng: torch.Generator) -> Metrics:
+    def collect(self, step: int, rng: torch.Generator) -> tuple[Population, Tensor]:
         population = self.strategy.ask(rng.initial_seed())
-        metrics = self.strategy.tell(population, self.objective(population.vectors, population.seeds))
-        set_vector(self.module, self.strategy.center)
-        return metrics
+        return population, self.objective(population.vectors, population.seeds)
 
-    def state_dict(self) -> State:
-        return {"policy": self.module.state_dict(), "strategy": self.strategy.state_dict()}
+    def close(self) -> None:
+        self.workers.close()
 
-    def load_state_dict(self, state: State) -> None:
-        self.module.load_state_dict(state["policy"])
-        self.strategy.load_state_dict(state["strategy"])
+
+def standardized(returns: Tensor) -> Tensor:
+    """Less their mean, over their deviation, which counts as at least 1e-5."""
+    return (returns - returns.mean()) / returns.std(correction=0).clamp(min=1e-5)
+
+
+def ranked(returns: Tensor) -> Tensor:
+    """Ranks spread over [−½, ½] (Salimans et al. 2017, arXiv 1703.03864). Ties share their mean rank."""
+    ordered, values = returns.flatten().sort().values, returns.contiguous()
+    rank = (torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True) - 1) / 2
+    return (rank / max(len(ordered) - 1, 1) - 0.5).to(returns.dtype)
+
+
+def monte_carlo(offsets: Tensor, gains: Tensor, sigma: float) -> Tensor:
+    """The mean of gain·offset/σ²: unbiased for the objective smoothed by Gaussian noise of deviation σ."""
+    return gains @ offsets / (len(gains) * sigma**2)
+
+
+def ridge(offsets: Tensor, gains: Tensor, penalty: float) -> Tensor:
+    """The g that minimises ‖gains − offsets·g‖² + penalty·‖g‖² (Choromanski et al. 2019, arXiv 1903.02993).
+
+    It is solved in K dimensions, not D. With no penalty it is the shortest least-squares solution.
+    """
+    offsets = offsets.double()
+    gram = offsets @ offsets.T + penalty * torch.eye(len(gains), device=gains.device)
+    return (torch.linalg.pinv(gram, hermitian=True) @ gains.double() @ offsets).to(gains.dtype)
+
+
+def lasso(offsets: Tensor, gains: Tensor, penalty: float) -> Tensor:
+    """The g that minimises ‖gains − offsets·g‖²/2K + penalty·‖g‖₁, by FISTA (Beck and Teboulle 2009)."""
+    step = 1 / float(torch.linalg.eigvalsh(offsets @ offsets.T)[-1])
+    found = ahead = torch.zeros_like(offsets[0])
+    for n in range(_LASSO_STEPS):
+        moved = ahead + step * (gains - offsets @ ahead) @ offsets
+        found, earlier = torch.nn.functional.softshrink(moved, step * len(gains) * penalty), found
+        ahead = found + n / (n + 3) * (found - earlier)
+    return found

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.buffers import SuccessBuffers, padded
+from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
+from playout.core.backend import Backend
+from playout.core.buffers import SuccessBuffers, padded
+from playout.core.collectors import Rows
 from playout.core.types import Episodes
 from playout.errors import InputError
 from playout.nn.seq2seq import Seq2Seq, shifted
@@ -42,17 +44,19 @@ class InverseModel(nn.Module):
         return [*(-surprise * valid).sum(1).split(counts.tolist())]
 
 
-def fit_inverse(model: InverseModel, buffers: SuccessBuffers, seed: int) -> Supervised:
+def fit_inverse(
+    model: InverseModel, buffers: SuccessBuffers, seed: int, backend: Backend
+) -> tuple[Rows, Supervised]:
     solved = [row for row, buffer in enumerate(buffers.solutions) if buffer]
     if not solved:
         raise InputError("no training problem has a known solution to fit the inverse model to; explore more")
 
-    def loss(rows: Tensor) -> dict[str, Tensor]:
+    def loss(rows: Tensor, step: int) -> dict[str, Tensor]:
         scores = model(buffers, [solved[row] for row in rows.tolist()])
         return {"loss": -pad_sequence(scores, batch_first=True, padding_value=-torch.inf).logsumexp(1).mean()}
 
-    adam = AdamSettings(learning_rate=_LEARNING_RATE)
-    return Supervised(model, adam, loss, rows=len(solved), batch_size=_BATCH_SIZE, seed=seed)
+    optimizer = Optimizer(model, _LEARNING_RATE, backend=backend)
+    return Rows(len(solved), _BATCH_SIZE, seed), Supervised(optimizer, loss)
 
 
 class InversePreference:

@@ -18,17 +18,16 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms.adam import Adam, AdamSettings
-from playout.algorithms.base import Metrics, Practice, State
-from playout.algorithms.buffered import BufferLearner, BufferSettings, Lesson, collect
-from playout.algorithms.buffers import Replays, SuccessBuffers
-from playout.algorithms.weights import Candidates, mapo
-from playout.core.types import Episodes
+from playout.algorithms.mapo import MAPO, Candidates, mapo
+from playout.algorithms.optimizer import Optimizer, observe
+from playout.core.buffers import BufferedRollouts, Solved
+from playout.core.types import Algorithm, Collector, Episodes, Metrics
 
 _NUDGE = 1e-2
 """How far, in norm, the parameters move each way to measure a slope."""
@@ -37,80 +36,83 @@ _DAMPING = 1e-2
 _CLIP_DECAY, _CLIP_CAP = 0.9, 0.5
 
 
-@dataclass(frozen=True, kw_only=True)
-class MetaSettings:
-    meta_learning_rate: float
-    merl_form: Literal["posterior", "original"] = "posterior"
+Batches = tuple[Solved, Solved | None]
+"""Of training problems, and of dev problems once the warm start is over."""
+
+
+@dataclass
+class TrainAndDev(Collector[Batches]):
+    train: BufferedRollouts
+    dev: BufferedRollouts
     warm_start: int = 0
     """How many updates of plain MAPO come first."""
 
+    stored = ("train", "dev")
 
-class MeRL(BufferLearner):
-    """`reward` scores episodes. `dev` buffers that start empty gather the policy's greedy successes."""
+    def collect(self, step: int, rng: torch.Generator) -> Batches:
+        return self.train.collect(step, rng), self.dev.collect(step, rng) if step >= self.warm_start else None
 
-    def __init__(
-        self,
-        practice: Practice,
-        adam: AdamSettings,
-        settings: BufferSettings,
-        buffers: SuccessBuffers,
-        *,
-        meta: MetaSettings,
-        reward: nn.Module,
-        dev: Replays,
-        actions: int,
-    ) -> None:
-        super().__init__(practice, adam, settings, buffers)
-        self.meta, self.reward, self.dev, self.actions = meta, reward, dev, actions
-        self.meta_adam = Adam(reward, AdamSettings(learning_rate=meta.meta_learning_rate, max_grad_norm=None))
-        self.dev_greedy = settings.add_greedy or dev.buffers.empty_share == 1
+
+@dataclass(kw_only=True)
+class MeRL(Algorithm[Batches]):
+    inner: MAPO
+    reward: nn.Module
+    """Scores episodes, [B]."""
+    actions: int
+    meta_learning_rate: float
+    merl_form: Literal["posterior", "original"] = "posterior"
+
+    stored = ("inner", "meta", "log_norms")
+
+    def __post_init__(self) -> None:
+        self.optimizer, self.parameters = self.inner.optimizer, [*self.inner.optimizer.parameters.values()]
+        self.meta = Optimizer(
+            self.reward, self.meta_learning_rate, backend=self.optimizer.backend, max_grad_norm=None
+        )
         self.log_norms: list[float] = []
         """The running mean and mean square of the log of the meta-gradient's norm."""
 
-    @property
-    def warm(self) -> bool:
-        return self.updates >= self.meta.warm_start
+    def update(self, batch: Batches, step: int, rng: torch.Generator) -> Metrics:
+        train, dev = batch
+        if dev is None or (found := self.inner.candidates(train)) is None:
+            return self.inner.update(train, step, rng)
+        found = found._replace(preference=self.reward(found.episodes))
+        before = [parameter.detach().clone() for parameter in self.parameters]
+        metrics = self.inner.ascend(found, partial(self.weigh, train, found), step, rng)
 
-    def weigh(self, found: Candidates) -> Tensor:
-        if self.meta.merl_form == "posterior" or not self.warm:
-            return super().weigh(found)
-        plain = super().weigh(found._replace(preference=torch.zeros_like(found.preference)))
+        if self.meta_learning_rate and dev.buffered is not None:
+            direction = self._dev_direction(dev.buffered)
+            with _at(self.parameters, before):
+                logprobs, slopes = self._slopes(found.episodes, direction)
+            gain = (self.weigh(train, found, logprobs) * slopes).sum() / found.problems
+            (-self.optimizer.learning_rate * gain).backward()
+            metrics |= {"meta_grad_norm": self._clip(), "empty_dev_buffers": dev.empty_share}
+            self.meta.step(step)
+        return observe(self.optimizer.module, train.sampled) | metrics | {"empty_buffers": train.empty_share}
+
+    def weigh(self, batch: Solved, found: Candidates, logprobs: Tensor) -> Tensor:
+        if self.merl_form == "posterior":
+            return self.inner.weigh(batch, found, logprobs)
+        plain = self.inner.weigh(
+            batch, found._replace(preference=torch.zeros_like(found.preference)), logprobs
+        )
         return plain * found.softmax(found.preference).where(found.buffered, 1)
 
-    def _learn(self, lesson: Lesson, rng: torch.Generator) -> Metrics:
-        if not self.warm:
-            return super()._learn(lesson, rng)
-        parameters = [*self.adam.parameters.values()]
-        before = [parameter.detach().clone() for parameter in parameters]
-        lesson = lesson._replace(preference=self.reward(lesson.episodes))
-        metrics = super()._learn(lesson, rng)
-        if not self.meta.meta_learning_rate or (direction := self._dev_direction(rng)) is None:
-            return metrics
-        with _at(parameters, before):
-            logprobs, slopes = self._slopes(lesson.episodes, direction)
-        gain = (self.weigh(lesson.candidates(logprobs)) * slopes).sum() / lesson.problems
-        (-self.adam.settings.learning_rate * gain).backward()
-        norm = self._clip()
-        self.meta_adam.step(self.updates)
-        return metrics | {"meta_grad_norm": norm, "empty_dev_buffers": self.dev.buffers.empty_share}
-
-    def _dev_direction(self, rng: torch.Generator) -> list[Tensor] | None:
-        """∇O_dev, scaled as the optimiser scales gradients. None if no dev solution is at hand."""
-        rows = self.dev.practice.rows(self.updates)
-        collect(self.dev, rows, self.settings.samples, self.dev_greedy, rng)
-        if (episodes := self.dev(rows, rng)) is None:
-            return None
-        logprobs = self.practice.policy.score(episodes).logprobs.sum(1)
-        lesson = Lesson.of(episodes)
-        found, original = lesson.candidates(logprobs.detach()), self.meta.merl_form == "original"
-        weight = mapo(found) if original else found.softmax(found.logprobs - self._by_chance(episodes))
-        objective = (weight * logprobs).sum() / lesson.problems
-        gradient = torch.autograd.grad(objective, [*self.adam.parameters.values()], materialize_grads=True)
+    def _dev_direction(self, episodes: Episodes) -> list[Tensor]:
+        """∇O_dev, scaled as the optimiser scales gradients."""
+        logprobs = self.optimizer.module.score(episodes).logprobs.sum(1)
+        found, fixed, original = Candidates.of(episodes), logprobs.detach(), self.merl_form == "original"
+        weight = mapo(found, fixed) if original else found.softmax(fixed - self._by_chance(episodes))
+        objective = (weight * logprobs).sum() / found.problems
+        gradient = torch.autograd.grad(objective, self.parameters, materialize_grads=True)
         return [*gradient] if original else [g * s for g, s in zip(gradient, self.scales(), strict=True)]
 
     def scales(self) -> list[Tensor]:
         """By how much Adam scales each parameter's gradient, relative to the typical one."""
-        sizes = [second.sqrt() for _, second, _ in self.adam.moments.values()]
+        state = self.optimizer.adam.state
+        sizes = [
+            state[p]["exp_avg_sq"].sqrt() if p in state else torch.zeros_like(p) for p in self.parameters
+        ]
         typical = nn.utils.get_total_norm(sizes).clamp(min=1e-20) / sum(map(torch.numel, sizes)) ** 0.5
         return [1 / (size / typical + _DAMPING) for size in sizes]
 
@@ -121,13 +123,12 @@ class MeRL(BufferLearner):
 
     def _slopes(self, episodes: Episodes, direction: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Each episode's log π, and its derivative along `direction`, by central differences."""
-        parameters = [*self.adam.parameters.values()]
         step = _NUDGE / nn.utils.get_total_norm(direction).clamp(min=1e-20)
         sides = []
         for nudge in (step, -step):
-            moved = [p.detach() + nudge * d for p, d in zip(parameters, direction, strict=True)]
-            with _at(parameters, moved):
-                sides.append(self.likelihoods(episodes))
+            moved = [p.detach() + nudge * d for p, d in zip(self.parameters, direction, strict=True)]
+            with _at(self.parameters, moved):
+                sides.append(self.optimizer.scores(episodes).logprobs.sum(1))
         return (sides[0] + sides[1]) / 2, (sides[0] - sides[1]) / (2 * step)
 
     def _clip(self) -> float:
@@ -142,20 +143,6 @@ class MeRL(BufferLearner):
         limit = math.exp(mean + 2 * max(square - mean**2, 0) ** 0.5)
         nn.utils.clip_grads_with_norm_(parameters, min(limit, _CLIP_CAP), norm)
         return norm.item()
-
-    def state_dict(self) -> State:
-        meta: State = {"reward": self.reward.state_dict(), "adam": self.meta_adam.state_dict()}
-        meta |= {"log_norms": self.log_norms, "dev_buffers": self.dev.buffers.state_dict()}
-        return {**super().state_dict(), "meta": meta}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        meta = state["meta"]
-        self.reward.load_state_dict(meta["reward"])
-        self.meta_adam.load_state_dict(meta["adam"])
-        self.log_norms = meta["log_norms"]
-        self.dev.buffers.load_state_dict(meta["dev_buffers"])
-        self.dev.forget()
 
 
 @contextmanager

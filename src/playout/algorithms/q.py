@@ -14,29 +14,17 @@ of a duelling network (Wang et al. 2016, arXiv 1511.06581).
 
 import copy
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Metrics, Practice, State
-from playout.algorithms.replay import Logged, ReplayLearner, ReplaySettings
+from playout.algorithms.optimizer import Optimizer, average, observe, statistics
 from playout.core.choose import legal_logits
-from playout.core.distributed import summed
+from playout.core.collectors import Replayed
 from playout.core.estimators import gae
-from playout.core.types import Episodes, Policy, Scores
+from playout.core.types import Algorithm, Episodes, Metrics, Scores
 from playout.errors import InputError
-from playout.parallel.ranks import ranks
-
-
-@dataclass(frozen=True, kw_only=True)
-class QSettings(ReplaySettings):
-    method: Literal["q", "double-q", "sarsa", "mc"] = "q"
-    gamma: float = 1.0
-    lam: float = 0.0
-    target_every: int = 100
-    """Optimiser steps between copies to the target network."""
 
 
 def q_values(scores: Scores, episodes: Episodes) -> Tensor:
@@ -56,49 +44,50 @@ def at(table: Tensor, actions: Tensor, episodes: Episodes) -> Tensor:
     return episodes.pad(table.gather(1, actions[:, None])[:, 0])
 
 
-def q_targets(q: Tensor, lagged: Tensor, episodes: Episodes, settings: QSettings) -> tuple[Tensor, Tensor]:
-    """The targets [B, T], from the learning and the target network's values, and the steps that have one.
+@dataclass(kw_only=True)
+class QLearning(Algorithm[Replayed]):
+    optimizer: Optimizer
+    method: Literal["q", "double-q", "sarsa", "mc"] = "q"
+    gamma: float = 1.0
+    lam: float = 0.0
+    target_every: int = 100
+    """Optimiser steps between copies to the target network."""
 
-    Where a truncated episode's last action led is not recorded. That step therefore has no
-    target, and the steps before it bootstrap from it.
-    """
-    best = {"q": lagged, "double-q": q}.get(settings.method)
-    values = at(lagged, episodes.flatten(episodes.actions) if best is None else best.argmax(1), episodes)
-    steps = episodes.lengths - episodes.truncated.long()
-    known = torch.arange(values.shape[1], device=values.device) < steps[:, None]
-    last = values.gather(1, episodes.lengths[:, None] - 1)[:, 0].where(episodes.truncated, 0)
-    lam = 1.0 if settings.method == "mc" else settings.lam
-    return values + gae(episodes.rewards, values, known, gamma=settings.gamma, lam=lam, bootstrap=last), known
+    stored = ("optimizer", "target")
 
+    def __post_init__(self) -> None:
+        self.target = copy.deepcopy(self.optimizer.module).requires_grad_(False)
 
-class QLearning(ReplayLearner):
-    def __init__(
-        self, practice: Practice, adam: AdamSettings, settings: QSettings, logged: Logged | None = None
-    ) -> None:
-        super().__init__(practice, adam, settings, logged)
-        self.settings = settings
-        self.target = copy.deepcopy(self.module).requires_grad_(False)
+    def update(self, batch: Replayed, step: int, rng: torch.Generator) -> Metrics:
+        metrics = [self._step(episodes, step) for episodes in batch.drawn]
+        return observe(self.optimizer.module, batch.fresh[-1]) | statistics(batch.fresh) | average(metrics)
 
-    def learn(self, batch: Episodes, rng: torch.Generator) -> Metrics:
-        if self.adam.steps % self.settings.target_every == 0:
-            self.target.load_state_dict(self.module.state_dict())
-        first = {"first_q": 0.0}
+    def _step(self, batch: Episodes, step: int) -> Metrics:
+        if self.optimizer.steps % self.target_every == 0:
+            self.target.load_state_dict(self.optimizer.module.state_dict())
+        first, ranks = {"first_q": 0.0}, self.optimizer.backend.ranks
 
         def terms(scores: Scores, rows: Tensor) -> dict[str, Tensor]:
-            part = batch if len(rows) == len(batch) and ranks().count == 1 else batch.select(rows)
+            part = batch if len(rows) == len(batch) and ranks.count == 1 else batch.select(rows)
             q = q_values(scores, part)
             with torch.no_grad():
-                lagged = q_values(cast(Policy, self.target).score(part), part)
-                targets, known = q_targets(q, lagged, part, self.settings)
+                targets, known = self.targets(q, q_values(self.target.score(part), part), part)
             taken = at(q, part.flatten(part.actions), part)
             first["first_q"] += taken[:, 0].sum().item() / len(batch)
             return {"loss": (taken - targets).square().where(known, 0)}
 
-        return self.descend(batch, terms) | summed(first)
+        return self.optimizer.descend(batch, terms, step) | ranks.summed(first)
 
-    def state_dict(self) -> State:
-        return {**super().state_dict(), "target": self.target.state_dict()}
+    def targets(self, q: Tensor, lagged: Tensor, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        """The targets [B, T], from the learning and target networks' values, and the steps with one.
 
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self.target.load_state_dict(state["target"])
+        Where a truncated episode's last action led is not recorded. That step therefore has no
+        target, and the steps before it bootstrap from it.
+        """
+        best = {"q": lagged, "double-q": q}.get(self.method)
+        values = at(lagged, episodes.flatten(episodes.actions) if best is None else best.argmax(1), episodes)
+        steps = episodes.lengths - episodes.truncated.long()
+        known = torch.arange(values.shape[1], device=values.device) < steps[:, None]
+        last = values.gather(1, episodes.lengths[:, None] - 1)[:, 0].where(episodes.truncated, 0)
+        lam = 1.0 if self.method == "mc" else self.lam
+        return values + gae(episodes.rewards, values, known, gamma=self.gamma, lam=lam, bootstrap=last), known

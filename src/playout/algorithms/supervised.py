@@ -2,63 +2,48 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Descent, Metrics, average, next_rows, total_loss
-from playout.core.context import seeded_globals, without_dropout
-from playout.core.distributed import own_rows, summed
-from playout.parallel.ranks import ranks
+from playout.algorithms.optimizer import Optimizer, average, total_loss
+from playout.core.backend import seeded_globals, without_dropout
+from playout.core.types import Algorithm, Metrics
 
-Loss = Callable[[Tensor], dict[str, Tensor]]
-"""Given row numbers, the means over those rows of a loss and of its diagnostics.
-
-The terms named `loss` or `loss/...` are added up and minimised.
-"""
+Loss = Callable[[Tensor, int], dict[str, Tensor]]
+"""Given row numbers and the update's number, the means over those rows of a loss and of its diagnostics."""
 
 
-class Supervised(Descent):
-    """An update is `batches` optimiser steps, each on the next rows of an endless series of shuffled passes.
+@dataclass
+class Supervised(Algorithm[list[Tensor]]):
+    """One optimiser step for each minibatch of row numbers."""
 
-    With `dropout`, the module is in training mode during an update, and at no other time.
-    """
+    optimizer: Optimizer
+    loss: Loss
+    dropout: bool = False
+    """Put the module in training mode during an update, and at no other time."""
+    micro_batch: int | None = None
+    """The most rows to differentiate at once."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        adam: AdamSettings,
-        loss: Loss,
-        *,
-        rows: int,
-        batch_size: int,
-        seed: int,
-        batches: int = 1,
-        dropout: bool = False,
-    ) -> None:
-        super().__init__(module, adam)
-        self.loss, self.rows, self.batch_size = loss, rows, min(batch_size, rows)
-        self.seed, self.batches, self.dropout = seed, batches, dropout
+    stored = ("optimizer",)
 
-    def update(self, rng: torch.Generator) -> Metrics:
-        first = self.updates * self.batches
-        with seeded_globals(rng.initial_seed() + ranks().index):  # dropout takes no generator
+    def update(self, batch: list[Tensor], step: int, rng: torch.Generator) -> Metrics:
+        optimizer = self.optimizer
+        with seeded_globals(rng.initial_seed() + optimizer.backend.ranks.index):  # dropout takes no generator
             if self.dropout:
-                self.module.train()
+                optimizer.module.train()
             try:
-                metrics = average([self._learn(batch) for batch in range(first, first + self.batches)])
+                return average([self._step(rows, step) for rows in batch])
             finally:
-                without_dropout(self.module)
-        self.updates += 1
-        return metrics
+                without_dropout(optimizer.module)
 
-    def _learn(self, batch: int) -> Metrics:
-        rows = next_rows(self.rows, self.batch_size, self.seed, batch)
+    def _step(self, rows: Tensor, step: int) -> Metrics:
+        backend = self.optimizer.backend
         means: Metrics = defaultdict(float)
-        for part in filter(len, own_rows(rows).split(self.adam.settings.micro_batch or len(rows))):
-            terms, share = self.loss(part), len(part) / len(rows)
-            (total_loss(terms) * (share * ranks().count)).backward()
+        for part in filter(len, backend.own_rows(rows).split(self.micro_batch or len(rows))):
+            terms, share = self.loss(part, step), len(part) / len(rows)
+            (total_loss(terms) * (share * backend.ranks.count)).backward()
             for name, term in terms.items():
                 means[name] += term.item() * share
-        return {**summed(means), **self.adam.step(self.updates)}
+        return backend.ranks.summed(means) | self.optimizer.step(step)

@@ -2,30 +2,24 @@
 
 import os
 import shlex
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from playout.algorithms.base import Learner
-from playout.api.opening import build, open_trained, settle, storable, stored_config, with_consent
-from playout.api.run import Run
-from playout.core.context import limited_threads, pick_device, seeded_globals
-from playout.core.distributed import together
+from playout.api.run import Run, opened, stored_config, workspace_of
+from playout.core.backend import join_ranks, limited_threads
 from playout.domains.registry import domain_of, find_domain
-from playout.errors import InputError, PlayoutError, describe
-from playout.io.files import exclusive, write_text
+from playout.errors import InputError, PlayoutError, UnavailableError, describe
+from playout.io.files import exclusive
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
-from playout.io.settings import checked, to_toml
+from playout.io.settings import checked
 from playout.io.terminal import logger
-from playout.parallel.ranks import on_leader, ranks
-from playout.seeds import derive_seed
-from playout.trainer import loop
-from playout.trainer.config import RunConfig, WorkersConfig
-from playout.trainer.job import Job, Phase, RolloutJob
-from playout.trainer.storage import load_selected
+from playout.trainer.config import ESConfig, RunConfig
+from playout.trainer.loop import fit
+from playout.trainer.recipe import Recipe, Workspace
 
 log = logger(__name__)
 
@@ -36,27 +30,27 @@ def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progr
     If the settings, the task or the policy are wrong, this raises before the folder exists.
     """
     domain, config = domain_of(config), checked(config)
-    path, job = None if out is None else Path(out), None
+    path, ranks, recipe = None if out is None else Path(out), join_ranks(f"{config} {out}"), None
+    workspace = workspace_of(domain, config, RunFolder(Path()), config.device, ranks)
 
-    def create() -> tuple[RunFolder, RunConfig]:
-        nonlocal job
+    def create() -> tuple[RunConfig, RunFolder]:
+        nonlocal recipe
         with draft_run(path) as draft:
-            prepared = find_domain(domain).prepare(config, draft.data)
-            job = build(domain, prepared, draft, device)
-            job.check()
-            if isinstance(job, RolloutJob) and not job.phases:
-                _make(_main(job))  # for its complaints; making such a learner is quick, and changes nothing
-            write_text(draft.config, to_toml(storable(job.config)))
-            draft.start(domain, job.inputs())
-            settle(job, publish_numbered(draft, domain) if path is None else publish(draft, path))
-        log.info("writing the run to %s", job.folder.path)
-        held.enter_context(exclusive(job.folder.path))
-        return job.folder, prepared
+            workspace.config, workspace.folder = find_domain(domain).prepare(config, draft.data), draft
+            recipe = workspace.untrained()
+            recipe.check()
+            draft.store(workspace.config)
+            draft.start(domain, recipe.inputs())
+            folder = publish_numbered(draft, domain) if path is None else publish(draft, path)
+        log.info("writing the run to %s", folder.path)
+        held.enter_context(exclusive(folder.path))
+        return workspace.config, folder
 
-    with together(f"{config} {out}"), limited_threads(config.threads), ExitStack() as held:
-        device = pick_device(config.device)
-        folder, prepared = on_leader(create)
-        return _carry_out(job or build(domain, prepared, folder, device), progress)
+    with limited_threads(config.threads), ExitStack() as held:
+        workspace.config, workspace.folder = ranks.on_leader(create)
+        with _noting_a_stop(workspace):
+            fit(recipe := recipe or workspace.untrained(), workspace, progress)
+            return _finished(workspace, recipe)
 
 
 def resume(
@@ -77,99 +71,70 @@ def resume(
     """
     folder = RunFolder(Path(path))
     folder.read()
-    with together(f"{path} {steps}"), ExitStack() as held:
-        on_leader(lambda: held.enter_context(exclusive(folder.path)))
-        manifest, config = folder.read(), with_consent(stored_config(folder), folder, code, trust_code)
-        place = pick_device(device or config.device)
+    ranks = join_ranks(f"{path} {steps}")
+    with ExitStack() as held:
+        ranks.on_leader(lambda: held.enter_context(exclusive(folder.path)))
+        manifest, config = folder.read(), stored_config(folder, code, trust_code)
+        workspace = workspace_of(manifest["domain"], config, folder, device or config.device, ranks)
         if manifest["status"] == "finished" and steps is None:
             log.info("%s is already finished; a larger --steps would train it further", folder.path)
-            return Run(open_trained(folder, config, place))
+            return opened(replace(workspace, backend=workspace.backend.alone()))
         if steps is not None:
             config = checked(replace(config, steps=steps, stop_at=None))
             if steps < manifest.get("step", 0):
                 raise InputError(
                     f"steps should be at least the run's {manifest['step']} so far, found {steps}"
                 )
-        config = _placed(config, workers, scheduler)
+        config = _placed(config, workers=workers, scheduler=scheduler)
         # The config may have been edited.
-        config = on_leader(partial(find_domain(manifest["domain"]).prepare, config, folder.data))
-        job = build(manifest["domain"], config, folder, place)
-        for name, digest in job.inputs().items():
+        workspace.config = ranks.on_leader(
+            partial(find_domain(manifest["domain"]).prepare, config, folder.data)
+        )
+        recipe = workspace.untrained()
+        for name, digest in recipe.inputs().items():
             if manifest["inputs"].get(name) != digest:
                 raise InputError(
                     f"the {name} are not those that {folder.path} began with, so it cannot go on"
                 )
-        if (before := manifest.get("ranks", 1)) != ranks().count:
+        if (before := manifest.get("ranks", 1)) != ranks.count:
             log.warning("%s had %s ranks until now, so it will draw other samples", folder.path, before)
-        with limited_threads(config.threads):
-            return _carry_out(job, progress, resumed=True)
+        with limited_threads(config.threads), _noting_a_stop(workspace):
+            fit(recipe, workspace, progress)
+            return _finished(workspace, recipe)
 
 
-def _placed(config: RunConfig, workers: int | None, scheduler: str | None) -> RunConfig:
-    if workers is None and scheduler is None:
-        return config
-    if not isinstance(config, WorkersConfig):
+def _placed(config: RunConfig, **where: Any) -> RunConfig:
+    given = {name: value for name, value in where.items() if value is not None}
+    if given and not isinstance(config, ESConfig):
         raise InputError("this run has no work to give to workers or a scheduler; torchrun can spread it")
-    return checked(config._placed(workers, scheduler))
+    return checked(replace(config, **given))
 
 
-def _main(job: Job[Any]) -> Phase:
-    return Phase(job.module, job.learner, job.config, job.dev)
-
-
-def _make(phase: Phase) -> Learner:
-    with seeded_globals(derive_seed(phase.config.seed, "learner")):
-        return phase.learner()
-
-
-def _carry_out(job: Job[Any], progress: bool, *, resumed: bool = False) -> Run:
-    folder, count, run = job.folder, ranks().count, Run(job)
-    begun = not resumed
-
-    def begin() -> None:
-        folder.update(status="running", error=None, result=None, ranks=count if count > 1 else None)
-        write_text(folder.config, to_toml(storable(job.config)))
-
-    def learn(name: str, phase: Phase, place: RunFolder) -> None:
-        nonlocal begun
-        learner, label = _make(phase), name if progress else None
-        standing = loop.restore(learner, place)
-        begun = True  # only now, so that a resumption that is refused changes nothing
-        on_leader(begin)
-        loop.train(learner, phase.module, phase.dev, phase.config, place, standing, job.device, label)
-        phase.module.load_state_dict(standing.best_weights)
-
-    try:
-        with job.resources:
-            for name, phase in job.phases.items():
-                place = folder.phase(name)
-                if on_leader(partial(_phase_is_over, place, name)):
-                    load_selected(phase.module, place)
-                else:
-                    learn(name, phase, place)
-                    on_leader(partial(place.update, status="finished"))
-            learn("training", _main(job), folder)
-            on_leader(run._conclude)
-    except (Exception, KeyboardInterrupt) as error:
-        if begun and ranks().leads:
-            _record_stop(job, error)
-        raise
+def _finished(workspace: Workspace, recipe: Recipe) -> Run:
+    """The leader evaluates the run alone, and each rank gets it for its own use."""
+    ranks, workspace.backend = workspace.backend.ranks, workspace.backend.alone()
+    run = opened(workspace, recipe)
+    ranks.on_leader(run._conclude)
     return run
 
 
-def _phase_is_over(place: RunFolder, name: str) -> bool:
-    if not place.manifest.exists():
-        place.start(name, {})
-    return place.read()["status"] == "finished"
-
-
-def _record_stop(job: Job[Any], error: BaseException) -> None:
-    with suppress(OSError):  # as when a full disk is what went wrong
-        if isinstance(error, KeyboardInterrupt):
-            job.folder.update(status="interrupted")
-        else:
-            message = str(error) if isinstance(error, PlayoutError) else describe(error)
-            job.folder.update(status="failed", error=message)
-    if isinstance(error, KeyboardInterrupt | OSError):
-        command = ["playout", "resume", str(job.folder.path), *["--trust-code"] * bool(job.config._code())]
-        log.warning("stopped; go on with: %s", shlex.join(command))
+@contextmanager
+def _noting_a_stop(workspace: Workspace) -> Iterator[None]:
+    folder, leads = workspace.folder, workspace.backend.ranks.leads
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        with suppress(OSError):  # as when a full disk is what went wrong
+            if leads and folder.read()["status"] == "running":
+                message = str(error) if isinstance(error, PlayoutError) else describe(error)
+                failed = not isinstance(error, KeyboardInterrupt)
+                folder.update(status="failed" if failed else "interrupted", error=message if failed else None)
+        if leads and isinstance(error, KeyboardInterrupt | OSError | UnavailableError):
+            command = [
+                "playout",
+                "resume",
+                str(folder.path),
+                *["--trust-code"] * bool(workspace.config._code()),
+            ]
+            log.warning("stopped; go on with: %s", shlex.join(command))
+        raise

@@ -1,7 +1,7 @@
 """What a command is, and the options that several share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -47,9 +47,13 @@ class RunOptions(TrustOptions):
     """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
 
     def load(self) -> "Run":
-        from playout import load
+        from playout.api.run import opened, stored_config, workspace_of
+        from playout.io.folder import RunFolder
 
-        return load(self.run, code=self.code, trust_code=self.trust_code, device=self.device or "auto")
+        config = stored_config(folder := RunFolder(self.run), self.code, self.trust_code)
+        workspace = workspace_of(folder.read()["domain"], config, folder, self.device or "auto", self.ranks)
+        workspace.backend, workspace.show_progress = replace(workspace.backend, shard=False), True
+        return opened(workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,4 +69,4 @@ def training(summary: str, config: type[RunConfig]) -> Command:
 def _train(config: RunConfig, options: TrainOptions) -> None:
     from playout import train
 
-    print_run(train(config, options.out, progress=True), options.json)
+    print_run(train(config, options.out, progress=True), options)

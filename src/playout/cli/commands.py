@@ -19,5 +19,6 @@ def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
 COMMANDS = _grouped(
     {"demo": training("train a maze policy in seconds, with no download", config_type("maze"))},
     training_commands(),
-    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, report, runs, doctor, completion)),
+    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, report, runs, doctor)),
 )
+COMMANDS["completion"] = completion.completing(COMMANDS)

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
@@ -24,15 +25,13 @@ class _Config:
     """bash, zsh or tcsh."""
 
 
-def _print_script(config: _Config, options: Options) -> None:
+def _print_script(commands: dict[str, Command], config: _Config, options: Options) -> None:
     import shtab
-
-    from playout.cli.commands import COMMANDS
 
     root = argparse.ArgumentParser("playout")
     root.add_argument("--version", action="store_true")
     groups = {"": root.add_subparsers()}
-    for name, command in COMMANDS.items():
+    for name, command in commands.items():
         group, _, word = name.rpartition(" ")
         if group not in groups:
             groups[group] = groups[""].add_parser(group, help=f"the {group} commands").add_subparsers()
@@ -40,7 +39,9 @@ def _print_script(config: _Config, options: Options) -> None:
         hints: dict[str, list[Any]] = {}
         for kind in (command.config, command.options):
             every = get_type_hints(kind, include_extras=True)
-            hints |= {field.name: _parts(every[field.name]) for field in fields(kind)}
+            hints |= {
+                field.name: _parts(every[field.name]) for field in fields(kind) if field.name != "ranks"
+            }
         for key, parts in hints.items():
             flag = key if _POSITIONAL in parts else f"--{key.replace('_', '-')}"
             if bool in parts:
@@ -58,6 +59,7 @@ def _parts(hint: Any) -> list[Any]:
     return [part for each in get_args(hint) for part in _parts(each)] if get_origin(hint) else [hint]
 
 
-COMMANDS = {
-    "completion": Command("print a script for completion in a shell", _Config, Options, _print_script)
-}
+def completing(commands: dict[str, Command]) -> Command:
+    return Command(
+        "print a script for completion in a shell", _Config, Options, partial(_print_script, commands)
+    )

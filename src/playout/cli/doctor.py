@@ -39,7 +39,7 @@ def _device() -> str:
     try:
         import torch
 
-        from playout.core.context import pick_device
+        from playout.core.backend import pick_device
 
         device = pick_device("auto")
     except Exception as error:

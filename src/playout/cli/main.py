@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from playout.cli.commands import COMMANDS
 from playout.cli.parsing import parse
 from playout.errors import InputError, PlayoutError, printable
 from playout.io.version import __version__
-from playout.parallel.ranks import LeaderError, launched_rank, on_leader, ranks
+from playout.parallel.ranks import LeaderError, launched_rank
 
 
 class _Notes(logging.Handler):
@@ -54,17 +55,17 @@ def _run(command: Command, config: Any, options: Any) -> None:
     if launched_rank() is None:
         command.run(config, options)
         return
-    from playout.core.distributed import together
+    from playout.core.backend import join_ranks
 
-    with together(f"{config} {options}"):
-        if not command.shared:
-            on_leader(lambda: command.run(config, options))
-        elif ranks().leads:
-            command.run(config, options)
-        else:
-            logging.getLogger("playout").setLevel(logging.ERROR)
-            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-                command.run(config, options)
+    ranks = join_ranks(f"{config} {options}")
+    if not command.shared:
+        ranks.on_leader(lambda: command.run(config, options))
+    elif ranks.leads:
+        command.run(config, replace(options, ranks=ranks))
+    else:
+        logging.getLogger("playout").setLevel(logging.ERROR)
+        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+            command.run(config, replace(options, ranks=ranks))
 
 
 def _dispatch(arguments: list[str]) -> None:

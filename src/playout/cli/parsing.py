@@ -11,6 +11,7 @@ import tyro
 
 from playout.errors import InputError, printable
 from playout.io.settings import check_values, checked, read_config
+from playout.parallel.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,8 @@ class Options:
     """A TOML file of settings, named as the flags are. Flags override it."""
     json: bool = False
     """Print the result as one JSON object."""
+    ranks: tyro.conf.Suppress[Ranks] = ALONE
+    """Those that share the command's work."""
 
     def show(self, fields: dict[str, Any], words: str) -> None:
         """Print a result in the form that was asked for."""

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from playout.cli.parsing import Options
 from playout.errors import printable
 from playout.io.terminal import counted
 
@@ -17,15 +18,18 @@ if TYPE_CHECKING:
 _GAP = 4
 
 
-def print_run(run: "Run", as_json: bool) -> None:
+def print_run(run: "Run", options: Options) -> None:
     """What a finished run achieved."""
     from playout.trainer.evaluation import Evaluation
     from playout.trainer.findings import SPLITS
+    from playout.trainer.recipe import examples
 
-    job = run._job
-    manifest = job.folder.read()
+    if not options.ranks.leads:
+        return
+    recipe, folder = run._recipe, run._workspace.folder
+    manifest = folder.read()
     steps, selected = manifest["step"], manifest["selected"]["step"]
-    if as_json:
+    if options.json:
         print(
             json.dumps(
                 {"run": str(run.path), "steps": steps, "selected_step": selected, **manifest["result"]}
@@ -33,10 +37,10 @@ def print_run(run: "Run", as_json: bool) -> None:
         )
         return
     lines = [
-        side_by_side(job.examples(), shutil.get_terminal_size().columns),
+        side_by_side(examples(recipe.player), shutil.get_terminal_size().columns),
         "",
-        f"{SPLITS[job.split()]}: {job.describe(Evaluation._from_dict(manifest['result']))}",
-        f"Kept the weights of update {selected} of {steps}. Report: {job.folder.report}",
+        f"{SPLITS[recipe.split()]}: {recipe.describe(Evaluation._from_dict(manifest['result']))}",
+        f"Kept the weights of update {selected} of {steps}. Report: {folder.report}",
     ]
     print(printable("\n".join(lines).lstrip("\n")))
 

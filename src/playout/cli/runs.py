@@ -43,24 +43,20 @@ class _ResumeConfig:
 
 
 def _sample(config: SampleConfig, options: _Sample) -> None:
-    print_samples(
-        lambda: options.load()._player(config, show_progress=True), config.problems, options.out, options.json
-    )
+    print_samples(lambda: options.load()._player(config), config.problems, options.out, options.json)
 
 
 def _eval(config: EvalConfig, options: _Eval) -> None:
     run = options.load()
-    result = run._evaluate(config, show_progress=True)
-    options.show(result._as_dict(), run._job.describe(result))
+    result = run._evaluate(config)
+    options.show(result._as_dict(), run._recipe.describe(result))
 
 
 def _resume(config: _ResumeConfig, options: _Resume) -> None:
     from playout import resume
 
     consent: dict[str, Any] = {"code": options.code, "trust_code": options.trust_code}
-    print_run(
-        resume(options.run, **vars(config), device=options.device, progress=True, **consent), options.json
-    )
+    print_run(resume(options.run, **vars(config), device=options.device, progress=True, **consent), options)
 
 
 COMMANDS = {

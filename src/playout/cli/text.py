@@ -48,7 +48,7 @@ def _sample(config: TextSampleConfig, options: _Sample) -> None:
     from playout.domains.text.sampling import make_player
 
     def start() -> "Player":
-        player = make_player(config, show_progress=True)
+        player = make_player(config, options.ranks, show_progress=True)
         log.info(
             "%s", ", ".join(f"{key} {value}" for key, value in vars(config).items() if value is not None)
         )

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from playout.core.backend import generator
 from playout.core.batch import Batch, count_rows, has_rows, leaves, map_leaves, select_rows, take, to_device
 from playout.core.choose import Forced, Sample
-from playout.core.context import generator
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
 from playout.errors import InputError, PlayoutError, brief, describe

@@ -31,7 +31,7 @@ def rollout(
     problems: Batch,
     *,
     rng: torch.Generator,
-    choose: Choose = Sample(),  # noqa: B008 (it is frozen)
+    choose: Choose = Sample(),
     samples: int | Tensor = 1,
     reward: Reward | None = None,
 ) -> Episodes:

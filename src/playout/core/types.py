@@ -4,9 +4,11 @@ Shapes are batch first: P problems, B episodes, T steps, A actions. `legal` mark
 actions that are allowed, and `valid` marks the steps that happened.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -166,3 +168,85 @@ class Policy(Protocol):
 
 Reward = Callable[[Episodes], Tensor]
 """Judges finished episodes: [B], paid at each one's last step, or [B, T]."""
+Solutions = Sequence[Iterable[Sequence[int]]]
+"""For each problem, any number of action sequences that solve it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A task with its problems: all that `playout task train` needs. Every field after `test` is optional."""
+
+    task: Task
+    train: Batch
+    """The problems to learn from."""
+    dev: Batch
+    """The problems that select the policy to keep."""
+    test: Batch
+    """The problems that results are reported on."""
+    policy: Policy | None = None
+    """By default, a feed-forward network on the task's observations."""
+    reward: Reward | None = None
+    """Judges finished episodes, on top of the task's own rewards."""
+    solutions: Solutions | None = None
+    """For each training problem, action sequences known to solve it, which its buffer starts from."""
+    dev_solutions: Solutions | None = None
+    """The same for each dev problem. Only MeRL learns from them."""
+    context: Callable[[Batch], Tensor] | None = None
+    """The tokens that describe each problem: int64 [P, L], counted from 1 and padded with 0."""
+    features: Callable[[Episodes], Tensor] | None = None
+    """[B, D]: what an auxiliary reward may know of each episode."""
+    show: Callable[[Episodes, int], str] | None = None
+    """Draws one episode as text."""
+    metrics: Callable[[Episodes], Mapping[str, Tensor]] | None = None
+    """More figures for each episode, [B], whose means evaluation reports. NaN means unknown."""
+    columns: Callable[[Episodes], Mapping[str, Sequence[Any]]] | None = None
+    """More columns for the table of sampled episodes, each with B values."""
+    read: Callable[[Path], Batch] | None = None
+    """Reads the file given as --problems. By default, a table with a column for each part of a problem."""
+
+    @property
+    def _policy(self) -> Policy:
+        assert self.policy is not None, "every domain fills in a policy"
+        return self.policy
+
+
+Metrics = dict[str, float]
+State = dict[str, Any]
+"""Tensors and JSON values, in dicts and lists."""
+T = TypeVar("T")
+
+
+class Stateful:
+    """Something with a place in a checkpoint."""
+
+    stored: ClassVar[tuple[str, ...]] = ()
+    """The attributes that change in training: tensors, JSON values, or things with a `state_dict`."""
+
+    def state_dict(self) -> State:
+        parts = {name: getattr(self, name) for name in self.stored}
+        return {name: x.state_dict() if hasattr(x, "state_dict") else x for name, x in parts.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name in self.stored:
+            if hasattr(part := getattr(self, name), "load_state_dict"):
+                part.load_state_dict(state[name])
+            else:
+                setattr(self, name, state[name])
+
+
+class Collector(Stateful, ABC, Generic[T]):
+    """Where batches come from: rollouts, a buffer, the rows of a data set, perturbed weights."""
+
+    @abstractmethod
+    def collect(self, step: int, rng: torch.Generator) -> T:
+        """The batch for update `step`, counted from 0."""
+
+    def close(self) -> None:
+        """Let go of any workers or servers."""
+
+
+class Algorithm(Stateful, ABC, Generic[T]):
+    """A loss and optimiser steps on a batch. It neither samples nor knows a domain."""
+
+    @abstractmethod
+    def update(self, batch: T, step: int, rng: torch.Generator) -> Metrics: ...

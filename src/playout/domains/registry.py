@@ -8,8 +8,7 @@ from playout.errors import InputError, require_extra
 
 if TYPE_CHECKING:
     from playout.trainer.config import RunConfig
-    from playout.trainer.job import Job
-    from playout.trainer.setup import Setup
+    from playout.trainer.recipe import Recipe, Workspace
 
 
 class Kind(NamedTuple):
@@ -19,7 +18,7 @@ class Kind(NamedTuple):
     command: str
     """The command that trains it, which has the config's fields as its flags."""
     summary: str
-    module: str = "setup"
+    module: str = "recipe"
     needs: tuple[str, ...] = ()
     """The modules that it takes from its extra."""
 
@@ -35,7 +34,7 @@ KINDS = {
         "RewardConfig",
         "text reward",
         "fit a reward model to human labels",
-        "reward_setup",
+        "reward_recipe",
         needs=("transformers",),
     ),
     "maze": Kind("maze", "MazeConfig", "maze train", "train on mazes from pass-or-fail feedback"),
@@ -44,12 +43,9 @@ KINDS = {
         "MouselabConfig",
         "mouselab train",
         "find BMPS weights, or train a network to plan",
-        "training.setup",
         needs=("numba", "optuna"),
     ),
-    "inline": Kind(
-        "inline", "InlineConfig", "inline train", "train an inlining policy for playout-cc", "training.setup"
-    ),
+    "inline": Kind("inline", "InlineConfig", "inline train", "train an inlining policy for playout-cc"),
     "slate": Kind(
         "slate", "SlateConfig", "slate train", "turn a click log into a list re-ranker, and estimate its lift"
     ),
@@ -58,7 +54,7 @@ KINDS = {
         "SlateOnlineConfig",
         "slate online",
         "train a re-ranker in rounds against a simulated user",
-        module="online",
+        module="online_recipe",
     ),
 }
 """By the name that a run stores as its domain."""
@@ -68,11 +64,8 @@ class Domain(Protocol):
     def prepare(self, config: Any, data: Path) -> "RunConfig":
         """On starting or resuming: fill in defaults, and write `data` if the run needs it and has none."""
 
-    def build(self, config: Any, data: Path) -> "Setup | Job[Any]":
-        """Whenever a run is opened: its task, its problems and its untrained policy.
-
-        A new run moves after this returns, so what is read later is found in `job.folder.data`.
-        """
+    def recipe(self, config: Any, workspace: "Workspace") -> "Recipe":
+        """Whenever a run is opened: its stages, untrained, and how it is evaluated and shown."""
 
 
 def find_domain(name: str) -> Domain:

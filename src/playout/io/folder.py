@@ -15,12 +15,21 @@ from typing import Any
 from filelock import FileLock
 
 from playout.errors import InputError
-from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest, writing_to
-from playout.io.settings import C, read_config
+from playout.io.files import (
+    LOCK,
+    exclusive,
+    make_folder,
+    read_manifest,
+    write_manifest,
+    write_text,
+    writing_to,
+)
+from playout.io.settings import C, read_config, to_toml
 from playout.io.version import __version__
 from playout.seeds import derive_seed
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
+_ADDRESSES = ("scheduler",)
 _RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")
 
 
@@ -99,7 +108,7 @@ class RunFolder:
         for field in dataclasses.fields(kind):  # type: ignore[arg-type]
             if field.name not in values and field.default is dataclasses.MISSING:
                 raise InputError(f"{self.config} is damaged: it has no {field.name}")
-        return kind(**values)
+        return kind(**{key: value for key, value in values.items() if key not in _ADDRESSES})
 
     def start(self, domain: str, inputs: dict[str, str]) -> None:
         """Write the first manifest. `inputs` maps each thing the run learns from to its hash."""
@@ -109,6 +118,14 @@ class RunFolder:
         }
         fields = {"domain": domain, "status": "running", "versions": versions, "inputs": inputs}
         write_manifest(self.manifest, "run", fields)
+
+    def store(self, config: Any) -> None:
+        """Write the settings. A run never names a server: whoever answers there later may not be trusted."""
+        write_text(self.config, to_toml({k: v for k, v in vars(config).items() if k not in _ADDRESSES}))
+
+    def mark_running(self, config: Any, ranks: int) -> None:
+        self.update(status="running", error=None, result=None, ranks=ranks if ranks > 1 else None)
+        self.store(config)
 
     def update(self, **changes: Any) -> None:
         """Change fields of the manifest. None removes one."""

@@ -93,9 +93,9 @@ def read_config(path: Path, kind: type) -> dict[str, Any]:
     return check_values(kind, settings, path)
 
 
-def to_toml(config: Any) -> str:
+def to_toml(settings: Mapping[str, Any]) -> str:
     """Every setting that has a value. TOML has no null, so a field that can be None must default to it."""
     import tomli_w
 
-    values = {key: value for key, value in vars(config).items() if value is not None}
+    values = {key: value for key, value in settings.items() if value is not None}
     return tomli_w.dumps({"format": FORMATS["config"], **json.loads(json.dumps(values, default=_plain))})

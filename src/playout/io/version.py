@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 FORMATS = {
     "run": 1,
     "config": 1,
-    "checkpoint": 1,
+    "checkpoint": 2,
     "policy": 1,
     "findings": 1,
     "shards": 1,

@@ -1,7 +1,8 @@
 """Packing work for a machine that cannot see our disk: a pickle that carries the files which it names.
 
 Two kinds of object name files. One is a `RunFolder`. The other is a config, whose `_files()`
-lists the fields that may hold a path or the name of code.
+lists the fields that may hold a path or the name of code. What describes this machine has
+`_reduce_for_cluster()`, which is like `__reduce__`.
 """
 
 import io
@@ -50,6 +51,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if is_dataclass(thing) and not isinstance(thing, type) and hasattr(thing, "_files"):
             local = {key: found for key in thing._files() if (found := _local(getattr(thing, key)))}
             return _config, (type(thing), vars(thing), local)
+        if hasattr(type(thing), "_reduce_for_cluster"):
+            return thing._reduce_for_cluster()
         return super().reducer_override(thing)
 
 

@@ -17,7 +17,7 @@ from playout.errors import PlayoutError, require_extra
 from playout.io.terminal import logger
 from playout.parallel.executors import Executor, Processes, Result, Shard, Threads, Work
 from playout.parallel.machine import seconds_from
-from playout.parallel.ranks import among, ranks
+from playout.parallel.ranks import ALONE, Ranks
 from playout.seeds import derive_seed
 
 log = logger(__name__)
@@ -49,8 +49,10 @@ class Pool(Generic[Shard, Result]):
         workers: int = 1,
         scheduler: str | None = None,
         threads: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.work, self.workers, self.scheduler, self.threads = work, workers, scheduler, threads
+        self.ranks = ranks
         self._executor: Executor | None = None
         self._longest = 0.0
 
@@ -69,16 +71,20 @@ class Pool(Generic[Shard, Result]):
         """Yield each shard's result, in order. `shards` may be endless."""
         return (result for _, result in self.numbered(enumerate(shards), seed=seed))
 
+    def once(self, shards: Iterable[Shard], *, seed: int) -> Iterator[Result]:
+        """`map`, and then `close`."""
+        with self:
+            yield from self.map(shards, seed=seed)
+
     def numbered(self, shards: Iterable[tuple[int, Shard]], *, seed: int) -> Iterator[tuple[int, Result]]:
         """`map`, for shards that come with their indices. Ranks divide them, and each yields them all."""
         orders = (_Order(index, shard, derive_seed(seed, "shard", index)) for index, shard in shards)
-        group = ranks()
+        group = self.ranks
         if group.count == 1:
             yield from self._run(orders)
             return
         while turn := list(itertools.islice(orders, group.count * self.workers)):
-            with among():
-                mine = list(self._run(turn[group.share(len(turn))]))
+            mine = list(self._run(turn[group.share(len(turn))]))
             yield from itertools.chain.from_iterable(group.gather(mine))
 
     def _run(self, orders: Iterable[_Order]) -> Iterator[tuple[int, Result]]:

@@ -1,13 +1,11 @@
 """The processes that carry out one command together, as under torchrun. Usually there is only this one.
 
 Every rank runs the same code and holds the same state. They divide only the heavy parts, and
-what touches the disk or the terminal is the leader's. `playout.core.distributed` connects them.
+what touches the disk or the terminal is the leader's. `playout.core.backend` connects them.
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,11 +14,19 @@ from playout.errors import PlayoutError
 T = TypeVar("T")
 
 
+class LeaderError(Exception):
+    """As the cause of another rank's error, this says that the leader has reported it."""
+
+
+def _only(value: Any) -> list[Any]:
+    return [value]
+
+
 @dataclass(frozen=True)
 class Ranks:
     index: int = 0
     count: int = 1
-    gather: Callable[[Any], list[Any]] = lambda value: [value]
+    gather: Callable[[Any], list[Any]] = _only
     """Every rank's value, in order, on every rank. It waits for them all."""
 
     @property
@@ -31,50 +37,31 @@ class Ranks:
         """This rank's part of `size` things in a row. It may be empty."""
         return slice(*(-(-size * index // self.count) for index in (self.index, self.index + 1)))
 
+    def summed(self, figures: dict[str, float]) -> dict[str, float]:
+        """Each figure's sum over the ranks that have it."""
+        every = self.gather(dict(figures))
+        return {name: sum(each.get(name, 0) for each in every) for each in every for name in each}
 
-class LeaderError(Exception):
-    """As the cause of another rank's error, this says that the leader has reported it."""
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Have the leader do `work`, which must not wait for the others. They get its result or its error."""
+        if not self.leads:
+            succeeded, result = self.gather(None)[0]
+            if not succeeded:
+                raise result from LeaderError()
+            return result
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((False, error if isinstance(error, PlayoutError) else PlayoutError("rank 0 failed")))
+            raise
+        self.gather((True, result))
+        return result
 
 
-_ALONE = Ranks()
-_current = ContextVar("ranks", default=_ALONE)
+ALONE = Ranks()
 
 
 def launched_rank() -> int | None:
     """This process's rank, if torchrun or its like started several."""
     rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
     return int(rank) if rank.isdecimal() and count != "1" and "MASTER_ADDR" in os.environ else None
-
-
-def ranks() -> Ranks:
-    return _current.get()
-
-
-@contextmanager
-def among(group: Ranks = _ALONE) -> Iterator[None]:
-    """Work with `group` inside the block, or by default alone."""
-    token = _current.set(group)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-def on_leader(work: Callable[[], T]) -> T:
-    """Have the leader do `work` alone. Every rank gets its result, or stops if it raises."""
-    group = ranks()
-    if group.count == 1:
-        return work()
-    if not group.leads:
-        succeeded, result = group.gather(None)[0]
-        if not succeeded:
-            raise result from LeaderError()
-        return result
-    try:
-        with among():
-            result = work()
-    except Exception as error:
-        group.gather((False, error if isinstance(error, PlayoutError) else PlayoutError("rank 0 failed")))
-        raise
-    group.gather((True, result))
-    return result

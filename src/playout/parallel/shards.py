@@ -1,11 +1,11 @@
-"""One pass over a job's shards: into memory, or into a table by way of files that outlast a kill."""
+"""Shards into one table, by way of files that outlast a kill."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import polars as pl
 
@@ -13,50 +13,27 @@ from playout.errors import InputError
 from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.io.tables import write_table
 from playout.io.terminal import logger
-from playout.parallel.executors import Result, Shard, Work
+from playout.parallel.executors import Shard
 from playout.parallel.pool import Pool
-from playout.parallel.ranks import on_leader, ranks
 
 log = logger(__name__)
 
 
-class Where(TypedDict, total=False):
-    """As for `Pool`."""
-
-    workers: int
-    scheduler: str | None
-
-
-def map_shards(
-    work: Work[Shard, Result],
-    shards: Iterable[Shard],
-    *,
-    seed: int,
-    threads: bool = False,
-    **where: Unpack[Where],
-) -> Iterator[Result]:
-    """Yield each shard's result, in order. `shards` may be endless."""
-    with Pool(work, threads=threads, **where) as pool:
-        yield from pool.map(shards, seed=seed)
-
-
 def write_shards(
-    work: Work[Shard, pl.DataFrame],
+    pool: Pool[Shard, pl.DataFrame],
     shards: Iterable[Shard],
     out: Path,
     *,
     job: dict[str, Any],
     seed: int,
-    threads: bool = False,
     on_done: Callable[[int], None] = lambda count: None,
-    **where: Unpack[Where],
 ) -> None:
     """Write the shards' rows, in order, to the table `out`.
 
     Until all are done they wait in the folder `OUT.shards`, where a later call for the same
     job finds them. `job` holds, as JSON values, everything besides `seed` that decides the rows.
     """
-    folder = out.with_name(f"{out.name}.shards")
+    folder, ranks = out.with_name(f"{out.name}.shards"), pool.ranks
     parts: list[Path] = []
 
     def unfinished() -> Iterator[tuple[int, Shard]]:
@@ -72,18 +49,18 @@ def write_shards(
         shutil.rmtree(folder)
 
     with ExitStack() as held:
-        finished = on_leader(partial(_claim, held, folder, out, {**job, "seed": seed}))
+        finished = ranks.on_leader(partial(_claim, held, folder, out, {**job, "seed": seed}))
         try:
-            with Pool(work, threads=threads, **where) as pool:
+            with pool:
                 for index, frame in pool.numbered(unfinished(), seed=seed):
-                    if ranks().leads:
+                    if ranks.leads:
                         write_table(parts[index], frame)
                     on_done(index + 1)
         except BaseException:
-            if ranks().leads and not any(folder.glob("*.parquet")):
+            if ranks.leads and not any(folder.glob("*.parquet")):
                 shutil.rmtree(folder)
             raise
-        on_leader(assemble)
+        ranks.on_leader(assemble)
 
 
 def _claim(held: ExitStack, folder: Path, out: Path, job: dict[str, Any]) -> set[str]:

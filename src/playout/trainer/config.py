@@ -1,49 +1,114 @@
 """Settings that mean the same in every domain. Each field is also a flag, and its docstring the help.
 
-This module stays free of torch, so that `--help` answers at once.
+A command's config inherits the parts that it needs, and a part inherits nothing. This module stays
+free of torch, so that `--help` answers at once.
 """
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
+from annotated_types import Interval
 from tyro.conf import arg
 
-from playout.errors import InputError
+from playout.errors import InputError, require_extra
 from playout.io.objects import names_object
 from playout.io.settings import Count, Fraction, Natural, NonNegative, Positive
 
-if TYPE_CHECKING:
-    from playout.algorithms.base import Learner
-    from playout.parallel.shards import Where
-    from playout.trainer.setup import Setup
+C = TypeVar("C")
+Learners = dict[str, dict[str, Any]]
+"""The settings that each learner takes, with their defaults."""
 
+Workers = Annotated[Count, arg(help="Processes to work on. The results are the same for any number.")]
+Scheduler = Annotated[
+    str | None,
+    arg(
+        metavar="ADDRESS",
+        help="Work on the Dask cluster that has this scheduler. It must be one that you trust.",
+    ),
+]
+
+_ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None}
+_GROUP = {
+    **_ON_POLICY,
+    "entropy": 0.01,
+    "learning_rate": 1e-2,
+    "samples_per_problem": 4,
+    "epochs": 1,
+    "minibatches": 1,
+}
+POLICY_LEARNERS: Learners = {
+    "ppo": {
+        **_ON_POLICY,
+        "learning_rate": 2e-3,
+        "samples_per_problem": 1,
+        "epochs": 6,
+        "minibatches": 4,
+        "entropy": 0.03,
+        "gamma": 0.99,
+        "lam": 0.98,
+    },
+    "rloo": _GROUP,
+    "grpo": _GROUP,
+}
+_MONTE_CARLO = {
+    "learning_rate": 1e-2,
+    "samples_per_problem": 1,
+    "minibatches": 8,
+    "gamma": 0.99,
+    "epsilon": 0.2,
+    "memory": 20,
+    "target_every": 8,
+}
+Q_LEARNERS: Learners = {
+    **{name: _MONTE_CARLO | {"lam": 0.9} for name in ("q", "double-q", "sarsa")},
+    "mc": _MONTE_CARLO,
+}
+_BUFFERS = {
+    "learning_rate": 1e-2,
+    "samples_per_problem": 8,
+    "entropy": 0.0,
+    "buffer_size": 10,
+    "buffer_draws": None,
+    "buffer_top": None,
+    "explore": 0,
+}
+_EXPLORATION = 100
+"""The default updates of exploration, for the learners that need it."""
+BUFFER_LEARNERS: Learners = {
+    "iml": _BUFFERS,
+    "raml": _BUFFERS | {"raml_temperature": 0.2},
+    "mml": _BUFFERS,
+    "mapo": _BUFFERS,
+    "mapox": _BUFFERS | {"explore": _EXPLORATION},
+    "merl": _BUFFERS
+    | {"auxiliary": None, "meta_learning_rate": 0.05, "merl_form": "posterior", "warm_start": 0},
+    "borl": _BUFFERS | {"auxiliary": None, "trials": 16, "trial_steps": 150},
+    "inverse": _BUFFERS | {"inverse_steps": 400},
+}
+BufferLearnerName = Literal["iml", "raml", "mml", "mapo", "mapox", "merl", "borl", "inverse"]
+ES_DEFAULTS: dict[str, Any] = {
+    "directions": 16,
+    "sigma": 0.1,
+    "differences": "antithetic",
+    "top_directions": None,
+    "shaping": "standardized",
+    "gradient": "monte-carlo",
+    "optimizer": "adam",
+    "momentum": None,
+    "learning_rate": 0.05,
+}
+ES_LEARNER: Learners = {"es": ES_DEFAULTS | {"population_batch": 32}}
 
 _FAMILIES = {
     "ppo": ("ppo",),
     "groups": ("rloo", "grpo"),
-    "values": ("q", "double-q", "sarsa", "mc"),
-    "buffers": ("iml", "raml", "mml", "mapo", "mapox", "merl", "borl", "inverse"),
+    "values": Q_LEARNERS,
+    "buffers": BUFFER_LEARNERS,
     "es": ("es",),
 }
 GRADED = "it keeps the episodes that pass, and here a return is a matter of degree"
 """The usual reason why the learners with buffers do not suit a task."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkersConfig:
-    """Where shards of work run. The results are the same anywhere."""
-
-    workers: Count = 1
-    """Processes to work on. The results are the same for any number."""
-    scheduler: Annotated[str | None, arg(metavar="ADDRESS")] = None
-    """Work on the Dask cluster that has this scheduler instead. It must be one that you trust."""
-
-    def _placed(self, workers: int | None, scheduler: str | None) -> Self:
-        return replace(self, workers=self.workers if workers is None else workers, scheduler=scheduler)
-
-    def _where(self) -> "Where":
-        return {"workers": self.workers, "scheduler": self.scheduler}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,43 +146,10 @@ class RunConfig:
         """The fields that may name a file which opening the run reads again. A cluster is sent those."""
         return tuple(self._code())
 
-    def _with_defaults(self, **defaults: Any) -> Self:
-        return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
-
-
-_ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None}
-_GROUP = {
-    **_ON_POLICY,
-    "entropy": 0.01,
-    "learning_rate": 1e-2,
-    "samples_per_problem": 4,
-    "epochs": 1,
-    "minibatches": 1,
-}
-_LEARNERS: dict[str, dict[str, Any]] = {
-    "ppo": {
-        **_ON_POLICY,
-        "learning_rate": 2e-3,
-        "samples_per_problem": 1,
-        "epochs": 6,
-        "minibatches": 4,
-        "entropy": 0.03,
-        "gamma": 0.99,
-        "lam": 0.98,
-    },
-    "rloo": _GROUP,
-    "grpo": _GROUP,
-    "mml": {"learning_rate": 1e-2, "samples_per_problem": 8, "entropy": 0.0},
-}
-
 
 @dataclass(frozen=True, kw_only=True)
-class LearnConfig(RunConfig):
-    """What the gradient learners need to know. A setting left as None takes the learner's default.
-
-    Another family of learners is a subclass with its own fields, which extends `_learners` and
-    `_learner`. A domain's config inherits the families that suit it, and lists them in `learner`.
-    """
+class LearnConfig:
+    """How a policy learns from its episodes. A setting left as None takes the learner's default."""
 
     learner: str = "ppo"
     """How the policy is improved."""
@@ -144,34 +176,79 @@ class LearnConfig(RunConfig):
     lam: Fraction | None = None
     """The lambda of GAE (ppo) or of the return (q, double-q, sarsa)."""
 
-    def _learners(self) -> dict[str, dict[str, Any]]:
-        """The settings that each learner takes, with their defaults."""
-        return _LEARNERS
-
-    def _learner(self, setup: "Setup") -> "Learner":
-        from playout.trainer.learners import make_learner
-
-        return make_learner(self, setup)
-
-    def _resolved(self, **domain_defaults: Any) -> Self:
-        """This config with the domain's defaults filled in, and then the learner's."""
-        learners = self._learners()
-        own = learners[self.learner]
-        for key in sorted({key for settings in learners.values() for key in settings} - own.keys()):
-            if getattr(self, key) is not None:
-                takers = ", ".join(name for name, settings in learners.items() if key in settings)
-                raise InputError(f"{key} is a setting of {takers}; it means nothing to {self.learner}")
-        if self.kl_target is not None and not self.kl_coef:
-            raise InputError("kl_target steers kl_coef, which should therefore start above 0")
-        if self.samples_per_problem == 0 and self.learner in ("ppo", "rloo", "grpo"):
-            raise InputError(f"samples_per_problem should be 1 or more for {self.learner}, found 0")
-        return self._with_defaults(**(own | domain_defaults))
+    _learners: ClassVar[Learners] = POLICY_LEARNERS
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlayConfig(WorkersConfig):
+class QConfig:
+    epsilon: Fraction | None = None
+    """The chance of a random action while training (q, double-q, sarsa, mc)."""
+    memory: Count | None = None
+    """Batches of episodes that are kept to learn from again (q, double-q, sarsa, mc)."""
+    target_every: Count | None = None
+    """Optimiser steps between copies to the target network (q, double-q, sarsa, mc)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferConfig:
+    buffer_size: Count | None = None
+    """How many solutions a problem's buffer gathers. Those that are given are all kept."""
+    buffer_draws: Count | None = None
+    """Learn from this many draws from each buffer, in place of the exact sum over it."""
+    buffer_top: Count | None = None
+    """Learn from only this many of each buffer's heaviest solutions."""
+    add_greedy: bool = False
+    """Try the policy's greedy episodes for a place in the buffers, as well as its samples."""
+    explore: Natural | None = None
+    """Updates in which a copy of the policy first fills the buffers, while it learns by IML."""
+    raml_temperature: Positive | None = None
+    """An episode weighs exp(return / this) (raml)."""
+    auxiliary: Literal["counts", "features"] | None = None
+    """The auxiliary reward: tied weights on matching n-gram counts, or one for each feature (merl, borl)."""
+    meta_learning_rate: NonNegative | None = None
+    """Adam's step size for the auxiliary reward. 0 leaves it as it starts (merl)."""
+    merl_form: Literal["posterior", "original"] | None = None
+    """Ours, or the paper's weights and dev objective (merl)."""
+    warm_start: Natural | None = None
+    """How many of the updates are plain MAPO, before the auxiliary reward comes in (merl)."""
+    trials: Count | None = None
+    """How many auxiliary rewards to try (borl)."""
+    trial_steps: Count | None = None
+    """Updates that each trial trains for (borl)."""
+    inverse_steps: Count | None = None
+    """Updates that fit the inverse model (inverse)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ESConfig:
+    workers: Workers = 1
+    scheduler: Scheduler = None
+    directions: Count | None = None
+    """Random directions to try in each update (es)."""
+    sigma: Positive | None = None
+    """The standard deviation of the noise on each weight (es)."""
+    differences: Literal["antithetic", "forward"] | None = None
+    """Compare each direction with its opposite, or with the unperturbed policy (es)."""
+    top_directions: Count | None = None
+    """Learn from only this many directions: those with the highest returns (es)."""
+    shaping: Literal["standardized", "ranked", "none"] | None = None
+    """How an update's returns are rescaled (es)."""
+    gradient: Literal["monte-carlo", "ridge", "lasso", "least-squares"] | None = None
+    """How the gradient is estimated from them (es)."""
+    optimizer: Literal["adam", "momentum"] | None = None
+    """What follows the gradient (es)."""
+    momentum: Annotated[float, Interval(ge=0, lt=1)] | None = None
+    """How much of its last step --optimizer momentum keeps; by default none (es)."""
+    population_batch: Count | None = None
+    """Perturbed policies that play as one batch. Workers take a batch each (es)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayConfig:
     """Which episodes to play with a policy that is not learning."""
 
+    workers: Workers = 1
+    scheduler: Scheduler = None
     nsamples: Natural | None = None
     """How many episodes in all, going round the problems in order. By default, one pass."""
     samples_per_problem: Count = 1
@@ -187,7 +264,7 @@ class PlayConfig(WorkersConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunPlayConfig(PlayConfig):
+class _OnRun:
     problems: Path | None = None
     """A table of problems. By default, the run's test problems."""
     best_of: Count = 1
@@ -202,15 +279,72 @@ class RunPlayConfig(PlayConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleConfig(RunPlayConfig):
+class SampleConfig(_OnRun, PlayConfig):
     features: bool = False
     """Add a column with each episode's features (maze)."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(RunPlayConfig):
+class EvalConfig(_OnRun, PlayConfig):
     judge: str | None = None
     """A second opinion: a reward run, a Hugging Face classifier or MODULE:NAME (text)."""
 
     def _code(self) -> dict[str, str]:
         return {"judge": self.judge} if self.judge and names_object(self.judge) else {}
+
+
+RunPlayConfig = SampleConfig | EvalConfig
+
+
+def with_defaults(config: C, **defaults: Any) -> C:
+    """`config` with `defaults` in place of the settings that are None."""
+    unset = {key: value for key, value in defaults.items() if getattr(config, key) is None}
+    return replace(config, **unset)  # type: ignore[type-var]
+
+
+def resolved(config: C, **defaults: Any) -> C:
+    """`config` with a domain's `defaults` filled in, and then its learner's. It refuses what cannot work.
+
+    A domain may give defaults for all its learners. Those that this one lacks are dropped.
+    """
+    given: Any = config
+    learner, learners = given.learner, given._learners
+    foreign = {key for settings in learners.values() for key in settings} - learners[learner].keys()
+    for key in sorted(foreign):
+        if getattr(config, key) is not None:
+            takers = ", ".join(name for name, settings in learners.items() if key in settings)
+            raise InputError(f"{key} is a setting of {takers}; it means nothing to {learner}")
+    defaults = learners[learner] | {key: value for key, value in defaults.items() if key not in foreign}
+    _check(vars(config := with_defaults(config, **defaults)), learner)
+    return config
+
+
+def _check(settings: dict[str, Any], learner: str) -> None:
+    get = settings.get
+    if get("kl_target") is not None and not get("kl_coef"):
+        raise InputError("kl_target steers kl_coef, which should therefore start above 0")
+    if learner in ("rloo", "grpo") and settings["samples_per_problem"] < 2:
+        raise InputError(
+            f"{learner} compares episodes of one problem, so samples_per_problem should be 2 or more; "
+            f"found {settings['samples_per_problem']}"
+        )
+    if learner not in BUFFER_LEARNERS and get("samples_per_problem") == 0:
+        raise InputError(f"samples_per_problem should be 1 or more for {learner}, found 0")
+    if learner not in BUFFER_LEARNERS and get("add_greedy"):
+        raise InputError(f"add_greedy fills buffers, and {learner} keeps none")
+    if learner == "borl":
+        require_extra("optuna", "maze")
+    if learner != "es" and (get("workers", 1) > 1 or get("scheduler")):
+        raise InputError(
+            f"workers and scheduler share out the population of es; to spread {learner} "
+            "over processes, run it under torchrun"
+        )
+    if get("momentum") is not None and get("optimizer") != "momentum":
+        raise InputError("momentum is a setting of --optimizer momentum; it means nothing to adam")
+    if (top := get("top_directions")) and top > (directions := settings["directions"]):
+        raise InputError(f"top_directions should be at most the {directions} directions, found {top}")
+
+
+def exploration(learner: str) -> int:
+    """The default of `explore` where no solution is known: some learners cannot begin without any."""
+    return _EXPLORATION if learner in ("mapox", "merl", "borl", "inverse") else 0

@@ -1,35 +1,41 @@
-"""The training loop.
+"""The trainer: the one loop, which runs every domain's recipe.
 
-An update depends only on the learner's state and on a generator named by (seed, step).
-A checkpoint holds that state and the loop's own, so a run that is resumed from one does
-exactly what an unbroken run would have done.
+An update depends only on the state of the collector and the algorithm, and on a generator named
+by (seed, step). A checkpoint holds those states and the loop's own, so a run that is resumed
+from one does exactly what an unbroken run would have done.
 """
 
 import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from playout.algorithms.base import Learner, Metrics
-from playout.core.context import generator
-from playout.errors import InputError, NonFiniteError, RewardError
+from playout.core.backend import seeded_globals
+from playout.core.types import Metrics
+from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError
 from playout.io.folder import RunFolder
 from playout.io.metrics import MetricsLog
 from playout.io.terminal import logger, progress
-from playout.parallel.ranks import on_leader, ranks
 from playout.parallel.signals import deferred_interrupt
+from playout.seeds import derive_seed
 from playout.trainer.config import RunConfig
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.storage import check_weights, copy_weights, load_checkpoint, save_checkpoint, save_state
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.storage import (
+    check_weights,
+    copy_weights,
+    load_checkpoint,
+    load_selected,
+    save_checkpoint,
+    save_state,
+)
 
 log = logger(__name__)
 
 
 @dataclass
-class Standing:
+class Progress:
     """The loop's own state."""
 
     step: int = 0
@@ -39,41 +45,30 @@ class Standing:
     best_return: float | None = None
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
+    def reached(self, schedule: RunConfig) -> bool:
+        bound, goal = self.dev_lower_bound, schedule.stop_at
+        return self.step >= (schedule.steps or 0) or (
+            bound is not None and goal is not None and bound >= goal
+        )
 
-def train(
-    learner: Learner,
-    policy: nn.Module,
-    evaluate: Callable[[], Evaluation] | None,
-    config: RunConfig,
-    folder: RunFolder,
-    now: Standing,
-    device: torch.device,
-    label: str | None = None,
-) -> None:
-    """Update from `now` to the end. `evaluate` judges `policy` on the dev problems.
 
-    The folder's policy is the best on dev so far, and of equals, or with no `evaluate`, the latest.
-    Progress is shown if it has a `label`. Ctrl-C lets the update in hand finish, saves a
-    checkpoint, and then raises KeyboardInterrupt.
-    """
-    steps = config.steps
-    assert steps is not None, "the config is resolved"
-    started = time.monotonic() - now.seconds
+def fit(recipe: Recipe, workspace: Workspace, show_progress: bool = False) -> None:
+    """Train each stage in turn, from wherever the run's folder says that it stands."""
+    ranks = workspace.backend.ranks
+    for stage in recipe.stages[:-1]:
+        folder = workspace.folder.phase(stage.name)
+        if ranks.on_leader(partial(_is_finished, folder, stage.name)):
+            load_selected(stage.module, folder)
+        else:
+            _fit_stage(stage, folder, workspace, show_progress)
+            ranks.on_leader(partial(folder.update, status="finished"))
+    _fit_stage(recipe.stages[-1], workspace.folder, workspace, show_progress)
 
-    def finished() -> bool:
-        bound, goal = now.dev_lower_bound, config.stop_at
-        return now.step >= steps or (bound is not None and goal is not None and bound >= goal)
 
-    def judge() -> Metrics:
-        if evaluate is None:
-            now.best_step, now.best_weights = now.step, copy_weights(policy)
-            return {}
-        dev = evaluate()
-        now.dev_lower_bound = dev.ci95[0] if dev.ci95 else dev.mean_return
-        if now.best_return is None or dev.mean_return >= now.best_return:
-            now.best_step, now.best_return, now.best_weights = now.step, dev.mean_return, copy_weights(policy)
-        figures = {"return": dev.mean_return, "length": dev.mean_length, **dev.metrics}
-        return _under("dev", figures)
+def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progress: bool) -> None:
+    """Ctrl-C lets the update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt."""
+    schedule, backend, ranks = stage.schedule, workspace.backend, workspace.backend.ranks
+    assert schedule.steps is not None, "the config is resolved"
 
     def record(metrics: Metrics) -> None:
         now.seconds = time.monotonic() - started
@@ -82,61 +77,100 @@ def train(
 
     def checkpoint() -> None:
         assert history, "only the leader writes"
-        check_weights(policy)
+        check_weights(stage.module)
         history.sync()
-        save_checkpoint(folder.checkpoints, now.step, {"learner": learner.state_dict(), "loop": vars(now)})
+        state = {"collector": collector.state_dict(), "algorithm": algorithm.state_dict()}
+        save_checkpoint(folder.checkpoints, now.step, state | {"progress": vars(now)})
         _publish(now, folder)
 
-    with (
-        deferred_interrupt() as interrupted,
-        closing(MetricsLog(folder, now.step if now.best_weights else -1))
-        if ranks().leads
-        else nullcontext() as history,
-        progress(label or "", steps, start=now.step, shown=label is not None and ranks().leads) as advance,
-    ):
+    with ExitStack() as stack:
+        with seeded_globals(derive_seed(schedule.seed, "learner")):
+            collector, algorithm = learner = stage.start()
+        stack.callback(collector.close)
+        now = _restore(learner, folder)
+        # Only now, so that a resumption that is refused changes nothing.
+        ranks.on_leader(partial(workspace.folder.mark_running, workspace.config, ranks.count))
+        if now.best_weights:  # a kill may have come between the checkpoint and this
+            ranks.on_leader(partial(_publish, now, folder))
+
+        started, logged = time.monotonic() - now.seconds, now.step if now.best_weights else -1
+        interrupted = stack.enter_context(deferred_interrupt())
+        history = stack.enter_context(closing(MetricsLog(folder, logged))) if ranks.leads else None
+        shown = show_progress and ranks.leads
+        advance = stack.enter_context(progress(stage.name, schedule.steps, start=now.step, shown=shown))
         try:
             if not now.best_weights:
-                record(judge())
-                on_leader(checkpoint)
-            while not finished():
+                record(_validate(stage, now))
+                ranks.on_leader(checkpoint)
+            while not now.reached(schedule):
+                step, rng = now.step, backend.rng(schedule.seed, "update", now.step + 1)
                 now.step += 1
-                metrics = learner.update(generator(device, config.seed, "update", now.step))
-                metrics = _under("train", metrics)
-                if now.step % config.eval_every == 0 or now.step == steps:
-                    metrics |= judge()
+                try:
+                    batch = collector.collect(step, rng)
+                except UnavailableError:  # nothing has changed since the last update, so none is lost
+                    now.step = step
+                    ranks.on_leader(checkpoint)
+                    raise
+                metrics = algorithm.update(batch, step, rng)
+
+                metrics = _under("train", metrics | stage.derived(metrics, step))
+                if now.step % schedule.eval_every == 0 or now.step == schedule.steps:
+                    metrics |= _validate(stage, now)
                 record(metrics)
                 advance(now.step, _status(metrics, now))
-                stopping = any(ranks().gather(interrupted.is_set()))
-                if stopping or finished() or now.step % config.checkpoint_every == 0:
-                    on_leader(checkpoint)
+                stopping = any(ranks.gather(interrupted.is_set()))
+                if stopping or now.reached(schedule) or now.step % schedule.checkpoint_every == 0:
+                    ranks.on_leader(checkpoint)
                 if stopping:
                     raise KeyboardInterrupt
-        except (NonFiniteError, RewardError) as error:
+        except (NonFiniteError, RewardError, UnavailableError) as error:
             kept = folder.read().get("step")
             rest = "" if kept is None else f" The checkpoint of update {kept} is kept in {folder.path}."
             raise type(error)(f"training stopped at update {now.step}: {error}.{rest}") from error
-    if now.step < steps:
-        log.info("the dev return has reached %g, so training ends at update %d", config.stop_at, now.step)
+    if now.step < schedule.steps:
+        log.info("the dev return has reached %g, so training ends at update %d", schedule.stop_at, now.step)
+    stage.module.load_state_dict(now.best_weights)
 
 
-def restore(learner: Learner, folder: RunFolder) -> Standing:
-    """Put `learner` as it was at the newest checkpoint, and return where the run stood."""
+def _validate(stage: Stage, now: Progress) -> Metrics:
+    """Select the weights if they are the best so far. Of equals, the latest count."""
+    if stage.validate is None:
+        now.best_step, now.best_weights = now.step, copy_weights(stage.module)
+        return {}
+    dev = stage.validate()
+    now.dev_lower_bound = dev.ci95[0] if dev.ci95 else dev.mean_return
+    if now.best_return is None or dev.mean_return >= now.best_return:
+        now.best_step, now.best_return, now.best_weights = (
+            now.step,
+            dev.mean_return,
+            copy_weights(stage.module),
+        )
+    return _under("dev", {"return": dev.mean_return, "length": dev.mean_length, **dev.metrics})
+
+
+def _is_finished(folder: RunFolder, name: str) -> bool:
+    if not folder.manifest.exists():
+        folder.start(name, {})
+    return folder.read()["status"] == "finished"
+
+
+def _restore(learner: Learner, folder: RunFolder) -> Progress:
+    """Put `learner` as it was at the newest checkpoint, and return where the stage stood."""
     state = load_checkpoint(folder.checkpoints)
     if state is None:
         if "step" in folder.read():
             raise InputError(f"{folder.path} cannot be resumed: its checkpoints have been removed")
-        return Standing()
+        return Progress()
     try:
-        learner.load_state_dict(state["learner"])
+        learner[0].load_state_dict(state["collector"])
+        learner[1].load_state_dict(state["algorithm"])
     except (KeyError, RuntimeError) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"the checkpoint in {folder.path} does not fit the policy: {reason}") from None
-    now = Standing(**state["loop"])
-    on_leader(lambda: _publish(now, folder))  # a kill may have come between the checkpoint and this
-    return now
+    return Progress(**state["progress"])
 
 
-def _publish(now: Standing, folder: RunFolder) -> None:
+def _publish(now: Progress, folder: RunFolder) -> None:
     save_state(folder.policy, "policy", now.best_weights)
     folder.update(step=now.step, selected={"step": now.best_step, "dev_return": now.best_return})
 
@@ -146,7 +180,7 @@ def _under(group: str, metrics: Metrics) -> Metrics:
     return {name[1:] if name[0] == "/" else f"{group}/{name}": value for name, value in metrics.items()}
 
 
-def _status(metrics: Metrics, now: Standing) -> str:
+def _status(metrics: Metrics, now: Progress) -> str:
     shown = {name: metrics.get(f"train/{name}") for name in ("return", "kl", "loss")}
     shown["best on dev"] = now.best_return
     return ", ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)

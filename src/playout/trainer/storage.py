@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from playout.algorithms.base import State
+from playout.core.types import State
 from playout.errors import InputError, NonFiniteError
 from playout.io.files import atomic
 from playout.io.folder import RunFolder
@@ -111,12 +111,33 @@ def load_checkpoint(folder: Path) -> State | None:
     paths = _checkpoints(folder)
     for path in paths:
         try:
-            return load_state(path, "checkpoint")
+            state = load_state(path, "checkpoint")
+            return _from_version_1(state) if "learner" in state else state
         except DamagedFileError as error:
             if path == paths[-1]:
                 raise InputError(f"{error}, and there is no earlier checkpoint to fall back on") from None
             log.warning("%s; falling back on the checkpoint before it", error)
     return None
+
+
+def _from_version_1(state: State) -> State:
+    """It had one state for the collector and the algorithm. Each takes its own names from that."""
+
+    def optimizer(weights: State, adam: State) -> State:
+        names = ("exp_avg", "exp_avg_sq", "step")
+        moments = {key: dict(zip(names, parts, strict=True)) for key, parts in adam["moments"].items()}
+        return {"weights": weights, "moments": moments, "steps": adam["steps"]}
+
+    old = state["learner"]
+    new = old | old.get("memory", {})
+    if "adam" in old:
+        new |= {"optimizer": optimizer(old["policy"], old["adam"]), "kl": {"beta": old.get("beta")}}
+    if es := old.get("strategy"):
+        new |= es | {"module": old["policy"], "adam": optimizer({"0": es["center"]}, es["adam"])}
+    if merl := old.get("meta"):
+        new |= {"train": old, "dev": {"buffers": merl["dev_buffers"]}, "inner": dict(new)}
+        new |= {"meta": optimizer(merl["reward"], merl["adam"]), "log_norms": merl["log_norms"]}
+    return {"collector": new, "algorithm": new, "progress": state["loop"]}
 
 
 def _checkpoints(folder: Path) -> list[Path]:

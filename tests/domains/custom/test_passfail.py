@@ -12,7 +12,7 @@ import torch
 import playout
 from examples import programs
 from playout import PassFail, PlayoutError
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.core.episodes import sequences
 from playout.domains.custom import TaskConfig
 from playout.domains.custom.verified import verified_setup

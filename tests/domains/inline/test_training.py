@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import playout
 from examples import inline as example
+from playout.core.backend import CPU
 from playout.core.vectors import get_vector, set_vector
 from playout.domains import inline
 from playout.domains.inline.compiler.channel import DEFAULT, echo
@@ -17,10 +18,11 @@ from playout.domains.inline.compiler.clang import BLOCKS
 from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.modules import Corpus, bitcode_path
 from playout.domains.inline.network import EXPORT, Network, encode
-from playout.domains.inline.training.learners import Savings, Search
+from playout.domains.inline.training.learners import Imitation, Savings, Search
 from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
 from playout.domains.inline.training.practice import Practice
 from tests.domains.inline.helpers import STORED, call, text_of
+from tests.toys import learn
 
 BRIEF = {"search_steps": 2, "steps": 2, "directions": 2, "hidden": (8,), "quantiles": 16}
 
@@ -80,11 +82,10 @@ def test_the_untrained_policy_is_clang_and_a_repeated_compile_is_not_run(practic
     assert practice.outcomes(trials) == list(map(practice.defaults.get, practice.train))
 
 
-def test_search_teaches_a_policy_that_saves_on_modules_it_never_saw(practice, rng):
+def test_search_teaches_a_policy_that_saves_on_modules_it_never_saw(practice):
     policy, practice = practice
-    learner = Search(policy, practice, updates=2, seed=0)
-    for _ in range(2):
-        learner.update(rng)
+    search = Search(policy, practice, seed=0)
+    learn(search, Imitation(search, 2, CPU), 2)
     [module] = practice.dev
     [outcome] = practice.outcomes([(module, policy.network())])
     assert outcome.size.text < 0.95 * practice.defaults[module].size.text
@@ -103,16 +104,16 @@ def test_a_module_that_fails_gives_nan_to_the_rows_that_draw_it(practice, corpus
 
 def test_a_run_is_the_same_on_two_workers_and_after_a_stop(corpus, monkeypatch):
     playout.train(inline.InlineConfig(corpus=corpus, workers=2, **BRIEF), "whole")
-    update = Search.update
+    collect = Search.collect
 
-    def stop_at_the_second(learner, rng):
-        if learner.updates == 1:
+    def stop_at_the_second(search, step, rng):
+        if step == 1:
             raise KeyboardInterrupt
-        return update(learner, rng)
+        return collect(search, step, rng)
 
     shutil.copytree(corpus, "copy")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Search, "update", stop_at_the_second)
+        patch.setattr(Search, "collect", stop_at_the_second)
         playout.train(inline.InlineConfig(corpus=Path("copy"), **BRIEF), "broken")
     shutil.rmtree("copy")
     playout.resume("broken")

@@ -8,17 +8,18 @@ import torch
 
 import playout
 from playout import Greedy, InputError, Sample, Scores, rollout
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Practice
-from playout.algorithms.buffered import BufferLearner, BufferSettings
-from playout.algorithms.buffers import SuccessBuffers
-from playout.core.context import generator, seeded_globals
+from playout.algorithms.mapo import MAPO
+from playout.algorithms.optimizer import Optimizer
+from playout.core.backend import seeded_globals
+from playout.core.buffers import BufferedRollouts, SuccessBuffers
+from playout.core.collectors import Rollouts
 from playout.domains.maze.draw import draw
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate, random_grid
 from playout.domains.maze.maze import Maze, search_paths
 from playout.domains.maze.policy import NETWORKS, RelativePolicy
 from playout.domains.maze.task import MazeTask, stack, taken_paths
+from tests.toys import learn
 
 GRID = [[-1] * 5, [-1, 0, 0, 0, -1], [-1, 0, -1, 0, -1], [-1, 0, 0, 1, -1], [-1] * 5]
 SMALL = Maze("small", GRID, [3, 3, 2, 2], (1, 1), 8)
@@ -91,14 +92,17 @@ def test_a_network_scores_as_it_acts_and_ignores_the_padding_of_other_instructio
 def test_nothing_assumes_what_tokens_mean_or_which_way_they_run(mazes, rng):
     recoded = [replace(maze, instruction=[(3, 1, 4, 2)[action] for action in maze.gold]) for maze in mazes]
     with seeded_globals(0):
-        work = Practice(
-            task=MazeTask(), policy=RelativePolicy(4), problems=stack(recoded[:240]), batch_size=240
+        work = Rollouts(
+            task=MazeTask(),
+            policy=RelativePolicy(4),
+            problems=stack(recoded[:240]),
+            batch_size=240,
+            samples=0,
         )
     buffers = SuccessBuffers([maze.paths for maze in recoded[:240]])
-    learner = BufferLearner(work, AdamSettings(learning_rate=0.1), BufferSettings(objective="mml"), buffers)
+    learner = BufferedRollouts(work, buffers), MAPO(optimizer=Optimizer(work.policy, 0.1), objective="mml")
     with torch.device("meta"):  # so that a tensor made without a device would fail
-        for update in range(100):
-            learner.update(generator("cpu", update))
+        learn(*learner, 100)
     assert (
         rollout(work.task, work.policy, stack(recoded[240:]), choose=Greedy(), rng=rng).returns.mean() > 0.95
     )

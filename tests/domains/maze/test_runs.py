@@ -13,8 +13,8 @@ from playout.domains.maze import MazeConfig, joint_features, load_mazes
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate
 from playout.trainer import loop
-from playout.trainer.storage import load_checkpoint
 from tests.domains.maze.test_maze import GRID, SMALL
+from tests.kinds import learned
 
 FEW = ["--train-mazes", 12, "--dev-mazes", 4, "--test-mazes", 6]
 WALLED_IN = replace(SMALL, name="shut", grid=[*GRID[:2], [-1] * 5, *GRID[3:]])
@@ -58,7 +58,8 @@ def test_a_users_files_get_their_paths_searched_and_their_unsolvable_mazes_count
 
 
 def buffers(run):
-    return load_checkpoint(Path(run, "checkpoints"))["learner"]["buffers"]
+    collector, _ = learned(run)
+    return collector.get("train", collector)["buffers"]
 
 
 def test_training_is_given_all_paths_or_gold_or_none_or_the_top_under_a_scorer(cli):
@@ -153,5 +154,4 @@ def test_a_run_that_dies_after_every_checkpoint_of_every_phase_ends_as_an_unbrok
     assert deaths > 2
     for name in (file.relative_to("whole") for file in Path("whole").rglob("weights.safetensors")):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
-    ours, theirs = (load_checkpoint(Path(run, "checkpoints"))["learner"] for run in ("run", "whole"))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(learned("run"), learned("whole"), rtol=0, atol=0)

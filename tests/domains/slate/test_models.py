@@ -5,8 +5,8 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 from playout import Forced, Greedy, check_policy, check_task, rollout
+from playout.core.backend import seeded_globals
 from playout.core.batch import fingerprint, take
-from playout.core.context import seeded_globals
 from playout.domains.slate.models.clicks import ClickModel, Frozen
 from playout.domains.slate.models.encoder import Shrunk, _Curves, repeats
 from playout.domains.slate.models.generator import _gru_cell

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import playout
 from examples.slate import click_log
 from playout import InputError
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.domains import slate
 from playout.domains.slate.models.networks import Shape, make_networks
 from playout.domains.slate.models.single import Single

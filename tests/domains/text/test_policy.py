@@ -8,17 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout import InputError, Sample, check_policy, rollout
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Practice
-from playout.algorithms.group import GroupReinforce, GroupSettings
-from playout.algorithms.on_policy import KLPenalty
-from playout.algorithms.ppo import PPO, PPOSettings
-from playout.core.context import generator, seeded_globals
+from playout.algorithms.grpo import GRPO
+from playout.algorithms.optimizer import Optimizer
+from playout.algorithms.ppo import PPO, KLPenalty
+from playout.core.backend import seeded_globals
+from playout.core.collectors import Rollouts
 from playout.domains.text import head, packing
 from playout.domains.text.adapters import Adapters, Unadapted
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import Query
 from playout.domains.text.task import TextTask
+from tests.toys import learn
 
 QUERIES = [Query(tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
@@ -171,20 +171,19 @@ def test_the_initial_policy_is_the_adapted_one_with_its_adapters_off(rng):
 @pytest.mark.parametrize("name", ["ppo", "rloo", "grpo"])
 def test_the_engines_learners_tune_a_language_model(name):
     policy = LanguagePolicy(tiny("gpt2"), value_head=name == "ppo")
-    kl = KLPenalty(reference=copy.deepcopy(policy).score, coefficient=0.05, target=1)
+    kl = KLPenalty(reference=copy.deepcopy(policy).score, beta=0.05, target=1)
 
     def sevens(episodes):
         return (episodes.actions == 7).sum(1) / 4
 
-    work = Practice(
-        task=TextTask(4), policy=policy, problems=QUERIES, batch_size=12, temperature=0.8, reward=sevens
-    )
-    adam = AdamSettings(learning_rate=0.01, epsilon=1e-5, tensorflow_epsilon=True)
+    options = {"batch_size": 12, "samples": 4, "choose": Sample(0.8), "reward": sevens}
+    work = Rollouts(task=TextTask(4), policy=policy, problems=QUERIES, **options)
+    adam = Optimizer(policy, 0.01, epsilon=1e-5, tensorflow_epsilon=True)
     if name == "ppo":
-        learner = PPO(work, adam, PPOSettings(samples=4, epochs=1, value_weight=0.1, whiten_rewards=True), kl)
+        algorithm = PPO(optimizer=adam, kl=kl, epochs=1, value_weight=0.1, whiten_rewards=True)
     else:
-        learner = GroupReinforce(work, adam, GroupSettings(method=name), kl)
-    first, *_, last = updates = [learner.update(generator("cpu", update)) for update in range(40)]
+        algorithm = GRPO(optimizer=adam, kl=kl, method=name)
+    first, *_, last = updates = learn(work, algorithm, 40)
     assert (first["kl"], first["approx_kl"]) == pytest.approx((0, 0), abs=1e-5)
     assert first["return"] < 0.3 < 0.7 < sum(each["return"] for each in updates[-10:]) / 10
     assert last["kl"] > 1

@@ -71,9 +71,11 @@ def test_rewards_start_on_the_labels_scale_and_end_standard_on_the_policys_sampl
     config = RewardConfig(
         labels=labelled("score"), model=model, steps=3, **QUICK | {"normalize_samples": 256}
     )
-    job = playout.train(config, "run")._job
+    run = playout.train(config, "run")
+    samples, train = (read_labels(Path(f"run/data/{name}.jsonl")).rows for name in ("samples", "train"))
     with torch.no_grad():
-        drawn, given = job._judge(job.held["samples"]), torch.tensor([label.value for label in job.train])
+        drawn = run._network([x.prompt for x in samples], [x.responses[0] for x in samples])
+    given = torch.tensor([label.value for label in train])
     torch.testing.assert_close(torch.std_mean(drawn), torch.std_mean(given), atol=0.5, rtol=0)
 
     Path("prompts.txt").write_text("\n".join(PROMPTS))
@@ -82,7 +84,7 @@ def test_rewards_start_on_the_labels_scale_and_end_standard_on_the_policys_sampl
     )
     rewards = torch.tensor(score("run", fresh["query"].to_list(), fresh["response"].to_list()))
     assert (rewards.mean().item(), rewards.std().item()) == pytest.approx((0, 1), abs=0.2)
-    rates = [row["train/learning_rate"] for row in read_metrics(job.folder)[1:]]
+    rates = [row["train/learning_rate"] for row in read_metrics(run._workspace.folder)[1:]]
     assert rates == pytest.approx([5e-5, 5e-5 * 2 / 3, 5e-5 / 3])
 
 
@@ -159,7 +161,7 @@ def test_the_command_reports_and_refuses(cli, model):
     assert "those that it trained on" in printed.out
     assert "accuracy 100.0%" in printed.out
     assert "length alone 100.0%, chance 50.0%" in printed.out
-    assert playout.load("run")._job.model.reader.chat
+    assert playout.load("run")._network.reader.chat
     assert json.loads(cli("eval", "run", "--json", "--problems", labelled("best", 7)).out)["episodes"] == 7
     assert "expected 'best'" in cli("eval", "run", "--problems", labelled("score", 7), status=2).err
     assert "plays no episodes" in cli("sample", "run", status=2).err

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from playout import InputError
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.domains.text import TextSampleConfig, sample
 from playout.domains.text.prompts import read_prompts
 from tests.toys import PLAYOUT

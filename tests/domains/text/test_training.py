@@ -15,14 +15,15 @@ from playout.domains.text import TextConfig, TextSampleConfig, export, sample, s
 from playout.domains.text.defaults import resolve
 from playout.domains.text.quality import is_degenerate
 from playout.io.metrics import read_metrics
-from playout.trainer.storage import load_checkpoint, load_state
+from playout.trainer.storage import load_state
+from tests.kinds import learned
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, write_rows
 
 LEARNERS = ["ppo", "rloo", "grpo"]
 
 
 def history(run):
-    return read_metrics(run._job.folder)[1:]
+    return read_metrics(run._workspace.folder)[1:]
 
 
 @pytest.mark.parametrize(("learner", "rank"), [("ppo", 8), ("rloo", 8), ("grpo", 8), ("ppo", 0), ("rloo", 0)])
@@ -54,10 +55,10 @@ def test_the_ratio_is_one_and_the_kl_zero_before_the_first_update(tune, learner,
 
 
 def replay(run, responses):
-    job = run._job
+    setup = run._setup
     actions = [[WORDS.index(word) for word in words] + [-1] * (6 - len(words)) for words in responses]
-    query = job.setup.test[0]._replace(tokens=[0, 7, 0])  # with end tokens, which are also the pad
-    options = {"choose": Forced(torch.tensor(actions)), "samples": len(actions), "reward": job.reward}
+    query = setup.test[0]._replace(tokens=[0, 7, 0])  # with end tokens, which are also the pad
+    options = {"choose": Forced(torch.tensor(actions)), "samples": len(actions), "reward": setup.reward}
     return rollout(run.task, run.policy, [query], rng=torch.Generator(), **options)
 
 
@@ -171,10 +172,10 @@ def test_a_failing_reward_names_its_sample_and_the_run_resumes_to_the_same_state
     with pytest.raises(InputError, match="--trust-code"):
         playout.resume("run")
     resumed = playout.resume("run", trust_code=True)
-    ours, theirs = (load_checkpoint(run._job.folder.checkpoints)["learner"] for run in (resumed, whole))
+    ours, theirs = (learned(run.path)[1] for run in (resumed, whole))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    assert ours["policy"]["value_head.weight"].any()
-    assert ours["beta"] != history(whole)[0]["train/kl_coef"]
+    assert ours["optimizer"]["weights"]["value_head.weight"].any()
+    assert ours["kl"]["beta"] != history(whole)[0]["train/kl_coef"]
 
 
 def test_micro_batches_bound_every_pass_of_the_model(tune, monkeypatch):
@@ -238,7 +239,7 @@ def test_the_result_loads_without_playout(tune, rank):
         lora_rank=rank, learning_rate=0.05, steps=6, kl_coef=0.0, chat=True, learner="ppo", batch_size=16
     )
     assert json.loads(Path("run/run.json").read_text())["selected"]["step"] == 6
-    stored = load_state(run._job.folder.policy, "policy")
+    stored = load_state(run._workspace.folder.policy, "policy")
     assert all("lora_" in name or "value_head" in name for name in stored) == bool(rank)
     shutil.move("run", "moved")
     export("moved", "merged")

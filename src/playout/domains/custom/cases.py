@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from playout.algorithms.buffers import Solution
+from playout.core.buffers import Solution
 from playout.domains.custom.passfail import PassFail, Tokens
 from playout.errors import InputError, RewardError, brief, describe
 

@@ -1,16 +1,28 @@
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count, Natural
-from playout.trainer.buffer_config import BUFFER_LEARNERS, BufferConfig, BufferLearnerName
-from playout.trainer.es_config import ESConfig
-from playout.trainer.q_config import QConfig
+from playout.trainer.config import (
+    BUFFER_LEARNERS,
+    ES_LEARNER,
+    POLICY_LEARNERS,
+    Q_LEARNERS,
+    BufferConfig,
+    BufferLearnerName,
+    ESConfig,
+    LearnConfig,
+    Learners,
+    QConfig,
+    RunConfig,
+)
+
+_SEARCHING = {name: settings | {"search": None} for name, settings in BUFFER_LEARNERS.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(ESConfig, QConfig, BufferConfig):
+class TaskConfig(ESConfig, QConfig, BufferConfig, LearnConfig, RunConfig):
     """Train on a task of your own. The task and the policy are checked first."""
 
     task: Annotated[Positional[str], arg(metavar="MODULE:NAME")]
@@ -24,9 +36,7 @@ class TaskConfig(ESConfig, QConfig, BufferConfig):
     search: Natural | None = None
     """Begin by verifying this many of each problem's shortest sequences (a PassFail, with buffers)."""
 
+    _learners: ClassVar[Learners] = POLICY_LEARNERS | Q_LEARNERS | _SEARCHING | ES_LEARNER
+
     def _code(self) -> dict[str, str]:
         return {"task": self.task}
-
-    def _learners(self) -> dict[str, dict[str, Any]]:
-        searching = {name: settings | {"search": None} for name, settings in BUFFER_LEARNERS.items()}
-        return super()._learners() | searching

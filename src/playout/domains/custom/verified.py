@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from playout.algorithms.buffers import Solution
 from playout.core.batch import fingerprint
+from playout.core.buffers import Solution
 from playout.core.episodes import sequences
-from playout.core.types import Episodes
+from playout.core.types import Episodes, Setup
 from playout.domains.custom.cases import Case, Rules
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.writing import Cases, WritingPolicy, WritingTask
 from playout.errors import InputError, brief
 from playout.io.tables import read_table
-from playout.trainer.setup import Setup
 
 _UNKNOWN = 1
 """The number of every word that no training problem has."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms.buffers import Solution
 from playout.core.batch import take
+from playout.core.buffers import Solution
 from playout.core.types import Episodes, Output, Scores, Step
 from playout.domains.custom.cases import Case, Rules
 from playout.nn.seq2seq import Reading, Seq2Seq

@@ -4,12 +4,20 @@ from typing import Annotated, ClassVar, Literal
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count
-from playout.trainer.es_config import ESConfig
-from playout.trainer.q_config import QConfig
+from playout.trainer.config import (
+    ES_LEARNER,
+    POLICY_LEARNERS,
+    Q_LEARNERS,
+    ESConfig,
+    LearnConfig,
+    Learners,
+    QConfig,
+    RunConfig,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GymConfig(ESConfig, QConfig):
+class GymConfig(ESConfig, QConfig, LearnConfig, RunConfig):
     """Train on a Gymnasium environment with discrete actions and Box or Discrete observations.
 
     Without --steps, training ends after 300 updates, or sooner if the policy reaches the
@@ -28,6 +36,7 @@ class GymConfig(ESConfig, QConfig):
     batch_size: Count = 16
     eval_every: Count = 5
 
+    _learners: ClassVar[Learners] = POLICY_LEARNERS | Q_LEARNERS | ES_LEARNER
     _unsuited: ClassVar[dict[str, str]] = {
         "buffers": "it replays a problem's solutions, and here each seed is met only once"
     }

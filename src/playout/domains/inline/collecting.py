@@ -32,7 +32,7 @@ from playout.io.files import (
     write_manifest,
 )
 from playout.io.terminal import logger, progress
-from playout.parallel.shards import map_shards
+from playout.parallel.pool import Pool
 from playout.seeds import derive_seed
 
 log = logger(__name__)
@@ -137,7 +137,7 @@ def _compile(
 ) -> Iterator[Module]:
     homes = {project: _home([each for name, each in entries if name == project]) for project in dict(entries)}
     work = partial(_module, clang, config.timeout, out.absolute())
-    made = map_shards(work, [entry for _, entry in entries], seed=0, workers=config.workers)
+    made = Pool(work, workers=config.workers).once([entry for _, entry in entries], seed=0)
     with progress("compiling", len(entries), shown=shown) as advance:
         for done, (fields, (project, entry)) in enumerate(zip(made, entries, strict=True), 1):
             name = printable(str(entry.source.relative_to(homes[project])))

@@ -17,6 +17,7 @@ from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.modules import Corpus, Module
 from playout.io.terminal import logger
 from playout.parallel.pool import Pool
+from playout.parallel.ranks import ALONE, Ranks
 
 log = logger(__name__)
 
@@ -117,9 +118,11 @@ def _calls(costs: list[int], remarks: list[tuple[bytes, bytes, bytes]]) -> list[
 class Compiler:
     """Compiles a corpus's modules on workers that last. A module that fails is reported once."""
 
-    def __init__(self, corpus: Corpus, timeout: float, workers: int, scheduler: str | None) -> None:
+    def __init__(
+        self, corpus: Corpus, timeout: float, workers: int, scheduler: str | None, ranks: Ranks = ALONE
+    ) -> None:
         self.corpus, self.timeout, self.major = corpus, timeout, corpus.clang().major
-        self.pool = Pool(_attempt, workers=workers, scheduler=scheduler)
+        self.pool = Pool(_attempt, workers=workers, scheduler=scheduler, ranks=ranks)
         self.reported: set[Module] = set()
 
     def map(self, jobs: Iterable[tuple[Module, Callable[[Unit], T]]]) -> Iterator[T | None]:

@@ -8,8 +8,14 @@ from annotated_types import Interval
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count, Natural, NonNegative, Positive
-from playout.trainer.config import RunConfig, WorkersConfig
-from playout.trainer.es_config import StrategyConfig
+from playout.trainer.config import (
+    ES_DEFAULTS,
+    ESConfig,
+    Learners,
+    RunConfig,
+    Scheduler,
+    Workers,
+)
 
 Share = Annotated[float, Interval(ge=0, lt=1)]
 TIMEOUT = 300.0
@@ -48,7 +54,7 @@ class CorpusConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OnCorpus(WorkersConfig):
+class _OnCorpus:
     corpus: Annotated[Positional[Path], arg(metavar="CORPUS")]
     """A folder from `playout inline corpus`."""
     code_weight: NonNegative = 1.0
@@ -64,6 +70,8 @@ class TuneConfig(_OnCorpus):
     What has been found is saved as it goes. The same command goes on from there.
     """
 
+    workers: Workers = 1
+    scheduler: Scheduler = None
     minutes: Positive = 10.0
     """How long to search. Compiles under way are finished, and then the result is measured."""
     rounds: Natural | None = None
@@ -75,7 +83,7 @@ class TuneConfig(_OnCorpus):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
+class InlineConfig(_OnCorpus, ESConfig, RunConfig):
     """Train an inlining policy for playout-cc: imitate what a search finds, then run evolution strategies.
 
     --steps counts the updates of evolution strategies.
@@ -91,6 +99,8 @@ class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
     """How many to keep of each feature. By default 256 for compact, and 1000 for reference."""
     search_steps: Natural | None = None
     """Updates that learn from searching 12 modules each. By default, enough for 4 passes, up to 100."""
+    learning_rate: Positive | None = None
+    """The optimiser's step size (es)."""
     batch_size: Count = 1
     """Modules on which each direction is tried (es)."""
     eval_every: Count = 5
@@ -100,4 +110,6 @@ class InlineConfig(_OnCorpus, StrategyConfig, RunConfig):
     device: str = "cpu"
     """A torch device. The time goes to compiling, so a GPU gains nothing."""
 
+    population_batch: ClassVar[None] = None  # type: ignore[misc]
+    _learners: ClassVar[Learners] = {"es": ES_DEFAULTS | {"steps": 20, "sigma": 0.05, "learning_rate": 0.001}}
     _unsuited: ClassVar[dict[str, str]] = {"*": "an episode is a run of clang, which only returns a size"}

@@ -49,7 +49,7 @@ class _Search(NamedTuple):
 
 def tune(config: TuneConfig, out: Path, show_progress: bool = False) -> Sizes:
     corpus, network = Corpus.open(config.corpus), Network.load(config.policy)
-    compiler = Compiler(corpus, config.timeout, **config._where())
+    compiler = Compiler(corpus, config.timeout, config.workers, config.scheduler)
     _refuse_if_taken(out, corpus)
     make_folder(out, out)
     with compiler, exclusive(out):

@@ -5,12 +5,21 @@ from typing import Annotated, ClassVar, Literal
 from annotated_types import Interval
 
 from playout.io.settings import Count, Natural
-from playout.trainer.buffer_config import BufferConfig, BufferLearnerName
-from playout.trainer.es_config import ESConfig
+from playout.trainer.config import (
+    BUFFER_LEARNERS,
+    ES_LEARNER,
+    POLICY_LEARNERS,
+    BufferConfig,
+    BufferLearnerName,
+    ESConfig,
+    LearnConfig,
+    Learners,
+    RunConfig,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class LayoutConfig:
     """How mazes are generated. The defaults are the original's."""
 
     size: Annotated[int, Interval(ge=4, le=100)] = 7
@@ -35,7 +44,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(Recipe):
+class GenerateConfig(LayoutConfig):
     """Write train.jsonl, dev.jsonl and test.jsonl: solvable mazes, their paths and their instructions."""
 
     seed: Natural = 0
@@ -43,7 +52,7 @@ class GenerateConfig(Recipe):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MazeConfig(Recipe, ESConfig, BufferConfig):
+class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     """Teach a policy to follow instructions through mazes it cannot see. Nothing is downloaded.
 
     This generates mazes unless it is given files, searches for paths that reach their goals,
@@ -71,6 +80,7 @@ class MazeConfig(Recipe, ESConfig, BufferConfig):
     scorer: Path | None = None
     """Keep only each training maze's top paths under this auxiliary reward: a run, or a JSON file."""
 
+    _learners: ClassVar[Learners] = POLICY_LEARNERS | BUFFER_LEARNERS | ES_LEARNER
     _unsuited: ClassVar[dict[str, str]] = {
         "*": "its policy sees nothing after the instruction, so it has no states to give values to"
     }

@@ -11,10 +11,10 @@ from playout.algorithms.auxiliary import (
     set_weights,
     top_solutions,
 )
-from playout.algorithms.base import Practice
-from playout.algorithms.buffers import Replays, SuccessBuffers
-from playout.core.context import generator
-from playout.domains.maze.config import MazeConfig, Recipe
+from playout.core.backend import generator
+from playout.core.buffers import BufferedRollouts, SuccessBuffers
+from playout.core.collectors import Rollouts
+from playout.domains.maze.config import LayoutConfig, MazeConfig
 from playout.domains.maze.files import read_mazes
 from playout.domains.maze.generate import generate_splits
 from playout.domains.maze.maze import MOVES, Maze, search_paths
@@ -23,7 +23,7 @@ from playout.domains.maze.task import MazeTask, instructions, joint_features, st
 from playout.errors import InputError, brief
 from playout.io.terminal import logger
 from playout.seeds import derive_seed
-from playout.trainer.buffer_results import read_auxiliary
+from playout.trainer.passfail import read_auxiliary
 
 log = logger(__name__)
 
@@ -62,7 +62,7 @@ def _read_splits(config: MazeConfig) -> dict[str, list[Maze]]:
     if config.train is None or config.dev is None:
         raise InputError("train and dev go together: give both files, or neither to generate the mazes")
     for name in ("size", "traps", "order", "vocabulary"):
-        if getattr(config, name) != getattr(Recipe, name):
+        if getattr(config, name) != getattr(LayoutConfig, name):
             raise InputError(f"{name} shapes generated mazes; it means nothing to those in {config.train}")
     splits = {"train": _read(config, "train", config.train), "dev": _read(config, "dev", config.dev)}
     if config.test is None:
@@ -95,7 +95,7 @@ def _with_top_paths(mazes: list[Maze], scorer: Path, tokens: int) -> list[Maze]:
             f"{scorer}: expected {pairs + 2} or {pairs + pairs**2} weights, found {len(weights)}"
         )
     set_weights(reward, weights)
-    practice = Practice(task=MazeTask(), policy=RelativePolicy(tokens), problems=stack(mazes), batch_size=1)
-    replays = Replays(practice, SuccessBuffers([maze.paths or [] for maze in mazes]))
-    top = top_solutions(replays, reward, generator("cpu", 0))
+    rollouts = Rollouts(task=MazeTask(), policy=RelativePolicy(tokens), problems=stack(mazes), batch_size=1)
+    known = BufferedRollouts(rollouts, SuccessBuffers([maze.paths or [] for maze in mazes]))
+    top = top_solutions(known, reward, generator("cpu", 0))
     return [replace(maze, paths=[*map(list, paths)]) for maze, paths in zip(mazes, top, strict=True)]

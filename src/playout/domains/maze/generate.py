@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from playout.domains.maze.config import GenerateConfig, Recipe
+from playout.domains.maze.config import GenerateConfig, LayoutConfig
 from playout.domains.maze.files import write_mazes
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Grid, Maze, default_limit, default_start, search_paths
 from playout.errors import InputError
@@ -12,7 +12,7 @@ from playout.io.files import make_folder
 from playout.seeds import derive_seed
 
 SPLITS = {"train": 240, "dev": 60, "test": 1000}
-_ORIGINAL = Recipe()
+_ORIGINAL = LayoutConfig()
 _PATIENCE = 10_000
 """How many unsolvable mazes in a row show that there are too many traps."""
 
@@ -37,10 +37,10 @@ def random_grid(rng: random.Random, size: int, traps: int) -> Grid:
     return grid
 
 
-def generate(count: int, prefix: str, seed: int, recipe: Recipe = _ORIGINAL) -> Generated:
+def generate(count: int, prefix: str, seed: int, layout: LayoutConfig = _ORIGINAL) -> Generated:
     """`count` solvable mazes. Each instruction describes one of its maze's paths, drawn uniformly."""
-    size, room = recipe.size, (recipe.size - 1) ** 2 - 2
-    traps = round(2 * size**2 / 7) if recipe.traps is None else recipe.traps
+    size, room = layout.size, (layout.size - 1) ** 2 - 2
+    traps = round(2 * size**2 / 7) if layout.traps is None else layout.traps
     if traps > room:
         raise InputError(f"traps should be at most {room} at size {size}, found {traps}")
     rng, dropped, in_a_row = random.Random(seed), 0, 0
@@ -48,10 +48,10 @@ def generate(count: int, prefix: str, seed: int, recipe: Recipe = _ORIGINAL) -> 
     while len(mazes) < count:
         grid = random_grid(rng, size, traps)
         start, limit = default_start(grid), default_limit(grid)
-        if paths := search_paths(grid, start, limit - 1, recipe.max_paths, rng):
+        if paths := search_paths(grid, start, limit - 1, layout.max_paths, rng):
             gold, in_a_row = rng.choice(paths), 0
             mazes.append(
-                Maze(f"{prefix}-{len(mazes)}", grid, recipe._instruction(gold), start, limit, paths, gold)
+                Maze(f"{prefix}-{len(mazes)}", grid, layout._instruction(gold), start, limit, paths, gold)
             )
             continue
         dropped, in_a_row = dropped + 1, in_a_row + 1
@@ -62,10 +62,10 @@ def generate(count: int, prefix: str, seed: int, recipe: Recipe = _ORIGINAL) -> 
     return Generated(mazes, dropped)
 
 
-def generate_splits(recipe: Recipe, seed: int) -> dict[str, Generated]:
+def generate_splits(layout: LayoutConfig, seed: int) -> dict[str, Generated]:
     return {
         split: generate(
-            vars(recipe)[f"{split}_mazes"] or count, split, derive_seed(seed, "mazes", split), recipe
+            vars(layout)[f"{split}_mazes"] or count, split, derive_seed(seed, "mazes", split), layout
         )
         for split, count in SPLITS.items()
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from playout.domains.maze.config import Recipe
+from playout.domains.maze.config import LayoutConfig
 from playout.domains.maze.maze import Grid, Maze, default_limit, default_start
 from playout.errors import InputError, brief
 from playout.io import limits
@@ -58,5 +58,5 @@ def read_pickle(path: Path, seed: int) -> tuple[list[Maze], int]:
 def _maze(name: str, grid: Grid, paths: list[list[int]], seed: int) -> Maze:
     gold = random.Random(derive_seed(seed, "gold", name)).choice(paths)
     return Maze(
-        name, grid, Recipe()._instruction(gold), default_start(grid), default_limit(grid), paths, gold
+        name, grid, LayoutConfig()._instruction(gold), default_start(grid), default_limit(grid), paths, gold
     )

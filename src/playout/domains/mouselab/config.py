@@ -2,15 +2,27 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count, Fraction, Natural, NonNegative, Positive
-from playout.trainer import q_config
-from playout.trainer.config import GRADED, WorkersConfig
-from playout.trainer.es_config import ESConfig
+from playout.trainer import config as training
+from playout.trainer.config import (
+    ES_LEARNER,
+    GRADED,
+    POLICY_LEARNERS,
+    Q_LEARNERS,
+    ESConfig,
+    LearnConfig,
+    Learners,
+    RunConfig,
+    Scheduler,
+)
+
+if TYPE_CHECKING:
+    from playout.parallel.pool import Pool
 
 _Source = Annotated[str, arg(metavar="NAME|FILE")]
 
@@ -43,13 +55,13 @@ class EnvConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExactConfig(EnvConfig):
+class ExactConfig:
     max_memory: Positive | None = None
     """GB that a table of exact values may take. By default, half of this machine's memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyConfig(ExactConfig):
+class PolicyConfig:
     policy: Annotated[str, arg(metavar="NAME|RUN|FILE")] = "optimal"
     """optimal, myopic, random, depth_first, breadth_first, best_first, bmps (untrained),
     a run of playout mouselab train, or a JSON file of weights."""
@@ -64,11 +76,17 @@ class PolicyConfig(ExactConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Random(WorkersConfig):
+class _Random:
     seed: Natural = 0
     """Decides every random choice."""
     workers: Count = 1
     """Threads to work on. The results are the same for any number."""
+    scheduler: Scheduler = None
+
+    def _pool(self, work: Any) -> "Pool[Any, Any]":
+        from playout.parallel.pool import Pool
+
+        return Pool(work, workers=self.workers, scheduler=self.scheduler, threads=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +108,7 @@ class _People:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SolveConfig(BeliefsConfig, ExactConfig):
+class SolveConfig(BeliefsConfig, ExactConfig, EnvConfig):
     """Solve the task exactly: V* of a belief, and Q* of each legal action."""
 
     picture: Path | None = None
@@ -107,7 +125,7 @@ class FeaturesConfig(BeliefsConfig, EnvConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QConfig(_Random, BeliefsConfig, PolicyConfig):
+class QConfig(_Random, BeliefsConfig, PolicyConfig, ExactConfig, EnvConfig):
     """A policy's Q for each legal action: the expected return of taking it and then following the policy."""
 
     samples: Annotated[int, Interval(ge=2)] | None = None
@@ -115,7 +133,7 @@ class QConfig(_Random, BeliefsConfig, PolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateConfig(_Random, PolicyConfig):
+class SimulateConfig(_Random, PolicyConfig, ExactConfig, EnvConfig):
     """Play a policy on each trial's ground truth, or on fresh draws from the priors."""
 
     trials: Path | None = None
@@ -127,7 +145,7 @@ class SimulateConfig(_Random, PolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class YokedConfig(_Random, PolicyConfig, _People):
+class YokedConfig(_Random, PolicyConfig, ExactConfig, EnvConfig, _People):
     """For each of a person's clicks, the return of making it and then following a policy on that trial."""
 
     repeats: Count = 300
@@ -135,7 +153,7 @@ class YokedConfig(_Random, PolicyConfig, _People):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareConfig(_Random, PolicyConfig, _People):
+class CompareConfig(_Random, PolicyConfig, ExactConfig, EnvConfig, _People):
     """How often people click each node, beside how often a policy does on the same trials."""
 
     repeats: Count = 30
@@ -145,7 +163,7 @@ class CompareConfig(_Random, PolicyConfig, _People):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitConfig(_Random, ExactConfig, _People):
+class FitConfig(_Random, ExactConfig, EnvConfig, _People):
     """Fit models of people's clicks and stops, and compare them by BIC and held-out likelihood.
 
     Under each, P(action) = (1 - lapse) softmax(score / temperature) + lapse / legal actions.
@@ -169,8 +187,15 @@ class FitConfig(_Random, ExactConfig, _People):
     """Folds of each person's trials for the held-out likelihood, or 0 for none."""
 
 
+_SEARCH: dict[str, Any] = {"steps": 60, "batch_size": 100_000, "form": "stop", "objective": "return"}
+_NETWORKS = {
+    name: own | {"steps": 100, "batch_size": 512, "width": 128} | ({"gamma": 1.0} if "gamma" in own else {})
+    for name, own in (POLICY_LEARNERS | Q_LEARNERS | ES_LEARNER).items()
+}
+
+
 @dataclass(frozen=True, kw_only=True)
-class MouselabConfig(ESConfig, q_config.QConfig, EnvConfig):
+class MouselabConfig(ESConfig, training.QConfig, LearnConfig, RunConfig, EnvConfig):
     """Find BMPS weights by Bayesian search, or train a network on the same task."""
 
     learner: Literal["bayes", "ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es"] = "bayes"
@@ -191,13 +216,7 @@ class MouselabConfig(ESConfig, q_config.QConfig, EnvConfig):
     """Units in each of the network's two hidden layers (not bayes)."""
 
     _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
-
-    def _learners(self) -> dict[str, dict[str, Any]]:
-        network = {"steps": 100, "batch_size": 512, "width": 128}
-        gradient = {
-            name: settings | network for name, settings in super()._learners().items() if name != "mml"
-        }
-        for settings in gradient.values():
-            settings |= {"gamma": 1.0} if "gamma" in settings else {}
-        search = {"steps": 60, "batch_size": 100_000, "form": "stop", "objective": "return"}
-        return {"bayes": search | dict.fromkeys(["data", "trials", "block"]), **gradient}
+    _learners: ClassVar[Learners] = {
+        "bayes": _SEARCH | dict.fromkeys(["data", "trials", "block"]),
+        **_NETWORKS,
+    }

@@ -75,6 +75,7 @@ NAMED = {
 
 
 def policy_of(config: PolicyConfig) -> Policy:
+    assert isinstance(config, EnvConfig)
     policy = find_policy(config.policy, config)
     levels = {name: value for name in _LEVELS if (value := getattr(config, name)) is not None}
     if levels and not policy.searches:

@@ -1,15 +1,23 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
 from playout.io.objects import names_object
 from playout.io.settings import Count, NonNegative
-from playout.trainer.config import GRADED
-from playout.trainer.es_config import ESConfig
-from playout.trainer.q_config import Q_LEARNERS, QConfig
+from playout.trainer.config import (
+    ES_LEARNER,
+    GRADED,
+    POLICY_LEARNERS,
+    Q_LEARNERS,
+    ESConfig,
+    LearnConfig,
+    Learners,
+    QConfig,
+    RunConfig,
+)
 
 LogFormat = Literal["auto", "table", "yandex", "mind", "letor", "npz"]
 GeneratorKind = Literal["pointer", "gru", "mlp"]
@@ -18,7 +26,7 @@ Columns = Annotated[tuple[str, ...], arg(metavar="NAME [NAME ...]")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogConfig(QConfig):
+class _Log:
     """What both ways of training share: how the log is read, and the size of the networks."""
 
     log: Annotated[Positional[Path], arg(metavar="LOG")]
@@ -73,11 +81,12 @@ class LogConfig(QConfig):
 
 
 _VALUES = {"learning_rate": 5e-3, "minibatches": 2, "gamma": 1.0, "epsilon": 0.2, "target_every": 20}
-_POLICY = {"learning_rate": 1e-2, "entropy": 0.003, "first_entropy": None}
+_POLICY = {"learning_rate": 1e-2, "entropy": 0.003, "first_entropy": None, "samples_per_problem": 4}
+_ROUND = {"learning_rate": 5e-3, "epsilon": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlateConfig(ESConfig, LogConfig):
+class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
     """Fit an evaluator to a click log, train a list generator against it, and estimate the lift.
 
     The estimate comes from held-out lists, which neither of them has seen.
@@ -110,24 +119,20 @@ class SlateConfig(ESConfig, LogConfig):
     checkpoint_every: Count = 50
 
     _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
-
-    def _learners(self) -> dict[str, dict[str, Any]]:
-        general = super()._learners()
-        group = general["rloo"] | _POLICY | {"samples_per_problem": 4}
-        ppo = _POLICY | {"samples_per_problem": 4, "epochs": 1, "minibatches": 2, "gamma": 1.0, "lam": 0.9}
-        values = _VALUES | {"samples_per_problem": 2, "memory": 50}
-        return {
-            "rloo": group,
-            "grpo": group,
-            "ppo": general["ppo"] | ppo,
-            **{name: settings | values for name, settings in Q_LEARNERS.items()},
-            "es": general["es"],
-            "supervised": {"learning_rate": 1e-2},
-        }
+    _learners: ClassVar[Learners] = {
+        "rloo": POLICY_LEARNERS["rloo"] | _POLICY,
+        "grpo": POLICY_LEARNERS["grpo"] | _POLICY,
+        "ppo": POLICY_LEARNERS["ppo"] | _POLICY | {"epochs": 1, "minibatches": 2, "gamma": 1.0, "lam": 0.9},
+        **{
+            name: own | _VALUES | {"samples_per_problem": 2, "memory": 50} for name, own in Q_LEARNERS.items()
+        },
+        **ES_LEARNER,
+        "supervised": {"learning_rate": 1e-2},
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlateOnlineConfig(LogConfig):
+class SlateOnlineConfig(_Log, QConfig, LearnConfig, RunConfig):
     """Train a policy that sees the user's response to each item, in rounds against a frozen simulator.
 
     An update is a round: collect episodes, train one pass on them, and test greedily.
@@ -147,13 +152,18 @@ class SlateOnlineConfig(LogConfig):
         "buffers": GRADED,
         "*": "the rounds learn from lists that another policy showed, which it cannot; see slate train",
     }
-
-    def _learners(self) -> dict[str, dict[str, Any]]:
-        shared = {"learning_rate": 5e-3, "epsilon": 0.1}
-        values = shared | {"gamma": 0.9, "target_every": 20}
-        learners = {name: values | {"lam": 0.0} for name in ("q", "double-q", "sarsa")}
-        learners |= {"mc": values, "mbcal": shared | {"gamma": 0.9}, "supervised": shared}
-        return learners
+    _learners: ClassVar[Learners] = {
+        **{
+            name: _ROUND | {"gamma": 0.9, "target_every": 20, "lam": 0.0}
+            for name in ("q", "double-q", "sarsa")
+        },
+        "mc": _ROUND | {"gamma": 0.9, "target_every": 20},
+        "mbcal": _ROUND | {"gamma": 0.9},
+        "supervised": _ROUND,
+    }
 
     def _code(self) -> dict[str, str]:
         return {"simulator": self.simulator} if names_object(self.simulator) else {}
+
+
+LogConfig = SlateConfig | SlateOnlineConfig

@@ -1,4 +1,4 @@
-"""The phases that come before a policy's own training: each fits a model to some of the log."""
+"""The stages that come before a policy's own training: each fits a model to some of the log."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms.adam import AdamSettings
+from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
+from playout.core.backend import Backend, generator
 from playout.core.batch import take, to_device
-from playout.core.context import generator
+from playout.core.collectors import Rows
 from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.data.schema import Schema
@@ -19,12 +20,14 @@ from playout.domains.slate.models.clicks import ClickModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
 from playout.seeds import derive_seed
-from playout.trainer.config import RunConfig
+from playout.trainer.config import (
+    RunConfig,
+)
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.job import Phase
+from playout.trainer.recipe import Learner, Stage
 
 _Loss = Callable[[Tensor, float], dict[str, Tensor]]
-"""Takes rows, and the share of the phase that is over."""
+"""Takes rows, and the share of the stage that is over."""
 
 _UPDATES = 20
 _RATE = 1e-2
@@ -38,12 +41,13 @@ _CURVES = {"auc": "auc", "seq_rmse": "list_rmse", "seq_correlation": "list_corre
 def fit_clicks(
     name: str,
     config: LogConfig,
+    backend: Backend,
     schema: Schema,
     model: ClickModel,
     train: Requests,
     dev: Requests,
     test: Requests,
-) -> Phase:
+) -> Stage:
     """`dev` selects the weights, each calibrated on `train`. `test` is only for the curves."""
 
     def check() -> Evaluation:
@@ -53,10 +57,12 @@ def fit_clicks(
         curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
         return _likelihood(model, dev, lambda batch: -model.surprise(batch.logged()).mean(0), curves)
 
-    return _phase(name, config, model, _evidence(model, train, torch.ones(1, len(train))), train, check)
+    return _stage(
+        name, config, backend, model, _evidence(model, train, torch.ones(1, len(train))), train, check
+    )
 
 
-def fit_judge(config: LogConfig, judge: ClickModel, held_out: Requests) -> Phase:
+def fit_judge(config: LogConfig, backend: Backend, judge: ClickModel, held_out: Requests) -> Stage:
     """Each member weighs the queries by its own Bayesian bootstrap (Rubin 1981).
 
     The last weights are kept. Stopping early would pull every verdict toward the average list.
@@ -65,7 +71,7 @@ def fit_judge(config: LogConfig, judge: ClickModel, held_out: Requests) -> Phase
     drawn = torch.empty(len(judge.networks), len(queries))
     weights = drawn.exponential_(generator=generator("cpu", config.seed, "resample"))[:, query]
     loss = _evidence(judge, held_out, weights / weights.mean(1, keepdim=True))
-    return _phase("judge", config, judge, loss, held_out, None)
+    return _stage("judge", config, backend, judge, loss, held_out, None)
 
 
 def _evidence(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
@@ -79,7 +85,9 @@ def _evidence(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
     return loss
 
 
-def fit_logger(config: LogConfig, policy: Generator, train: Requests, dev: Requests) -> Phase:
+def fit_logger(
+    config: LogConfig, backend: Backend, policy: Generator, train: Requests, dev: Requests
+) -> Stage:
     """Imitate whatever ordered the logged lists."""
 
     def logprobs(requests: Requests) -> Tensor:
@@ -88,7 +96,9 @@ def fit_logger(config: LogConfig, policy: Generator, train: Requests, dev: Reque
     def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
         return {"loss": -logprobs(_on(policy, take(train, rows))).mean()}
 
-    return _phase("logger", config, policy, loss, train, lambda: _likelihood(policy, dev, logprobs, {}))
+    return _stage(
+        "logger", config, backend, policy, loss, train, lambda: _likelihood(policy, dev, logprobs, {})
+    )
 
 
 @torch.no_grad()
@@ -114,33 +124,29 @@ def _rates(schema: Schema, lists: Lists) -> Tensor:
     return torch.tensor(schema.rates)[lists.valid.nonzero()[:, 1].clamp(max=len(schema.rates) - 1).cpu()]
 
 
-def _phase(
+def _stage(
     name: str,
     config: LogConfig,
+    backend: Backend,
     module: nn.Module,
     loss: _Loss,
     train: Requests,
     dev: Callable[[], Evaluation] | None,
-) -> Phase:
+) -> Stage:
     size = math.ceil(_ROWS / train.shown.float().mean())
     steps = config.fit_steps or int(np.clip(_PASSES * len(train) / size, *_STEPS))
     updates, seed = min(_UPDATES, steps), derive_seed(config.seed, name)
-    adam = AdamSettings(learning_rate=_RATE, decay_over=updates)
 
-    def learner() -> Supervised:
-        made: Supervised = Supervised(
-            module,
-            adam,
-            lambda rows: loss(rows, made.updates / updates),
-            rows=len(train),
-            batch_size=size,
-            seed=seed,
-            batches=steps // updates,
-            dropout=isinstance(module, ClickModel),
+    def start() -> Learner:
+        optimizer = Optimizer(module, _RATE, backend=backend, decay_over=updates)
+        fit = Supervised(
+            optimizer, lambda rows, step: loss(rows, step / updates), dropout=isinstance(module, ClickModel)
         )
-        return made
+        return Rows(len(train), size, seed, steps // updates), fit
 
-    return Phase(module, learner, RunConfig(seed=seed, steps=updates, eval_every=2, checkpoint_every=2), dev)
+    return Stage(
+        name, module, RunConfig(seed=seed, steps=updates, eval_every=2, checkpoint_every=2), start, dev
+    )
 
 
 @torch.no_grad()

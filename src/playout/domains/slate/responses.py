@@ -1,14 +1,15 @@
-"""Learners that model the user's response and act on it: greedily, or with MBCAL's credit for the future."""
+"""Modelling the user's response and acting on it: greedily, or with MBCAL's credit for the future."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Metrics, Practice, total_loss
-from playout.algorithms.replay import Logged, ReplayLearner, ReplaySettings
+from playout.algorithms.optimizer import Optimizer, average, statistics, total_loss
+from playout.core.collectors import Replayed
 from playout.core.estimators import masked_mean
-from playout.core.types import Episodes
+from playout.core.types import Algorithm, Episodes, Metrics
 from playout.domains.slate.models.generator import Credited, Generator
 
 _HIDDEN = 0.2  # the share of the picks that MBCAL's response model learns to do without
@@ -31,26 +32,26 @@ def future_advantages(response: Generator, episodes: Episodes, gamma: float) -> 
     return advantages
 
 
-class ResponseLearner(ReplayLearner):
+@dataclass
+class ResponseFit(Algorithm[Replayed]):
     """Fits the policy's scores to the responses that its picks got, by cross-entropy.
 
     A `Credited` policy makes this MBCAL (Wang et al. 2019, arXiv 1911.02248): its second
     network is regressed on the first one's `future_advantages`.
     """
 
-    def __init__(
-        self,
-        practice: Practice,
-        adam: AdamSettings,
-        replay: ReplaySettings,
-        logged: Logged | None,
-        gamma: float = 1.0,
-    ) -> None:
-        super().__init__(practice, adam, replay, logged)
-        self.gamma = gamma
+    optimizer: Optimizer
+    gamma: float = 1.0
 
-    def learn(self, batch: Episodes, rng: torch.Generator) -> Metrics:
-        policy = self.module
+    stored = ("optimizer",)
+
+    def update(self, batch: Replayed, step: int, rng: torch.Generator) -> Metrics:
+        return statistics(batch.fresh) | average(
+            [self._step(episodes, step, rng) for episodes in batch.drawn]
+        )
+
+    def _step(self, batch: Episodes, step: int, rng: torch.Generator) -> Metrics:
+        policy = self.optimizer.module
         if isinstance(policy, Credited):
             hidden = torch.rand(batch.valid.shape, generator=rng, device=rng.device) < _HIDDEN
             error = taken(policy.credit, batch) - future_advantages(policy.response, batch, self.gamma)
@@ -63,7 +64,7 @@ class ResponseLearner(ReplayLearner):
             terms = {"loss/response": _surprise(policy, batch, None)}
         means = {name: masked_mean(term, batch.valid) for name, term in terms.items()}
         total_loss(means).backward()
-        return {name: mean.item() for name, mean in means.items()} | self.adam.step(self.updates)
+        return {name: mean.item() for name, mean in means.items()} | self.optimizer.step(step)
 
 
 def _surprise(network: Generator, batch: Episodes, hidden: Tensor | None) -> Tensor:

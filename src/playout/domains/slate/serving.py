@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from playout.algorithms.q import at, q_values
+from playout.core.backend import limited_threads, pick_device, seeded_globals
 from playout.core.batch import take
 from playout.core.choose import Greedy
-from playout.core.context import limited_threads, pick_device, seeded_globals
 from playout.core.episodes import best_attempts
 from playout.core.rollout import rollout
 from playout.core.types import Episodes

@@ -35,7 +35,7 @@ def score(
 ) -> list[float]:
     """What `reward`, named as for `playout text train --reward`, gives each response."""
     require_extra("transformers", "text")
-    from playout.core.context import pick_device
+    from playout.core.backend import pick_device
     from playout.domains.text.judges import load_judge
     from playout.domains.text.prompts import Prompt
 

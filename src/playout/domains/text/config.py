@@ -6,7 +6,14 @@ from tyro.conf import Positional, arg
 
 from playout.io.objects import names_object
 from playout.io.settings import Count, Natural, NonNegative, Positive
-from playout.trainer.config import GRADED, LearnConfig, PlayConfig, RunConfig
+from playout.trainer.config import (
+    GRADED,
+    POLICY_LEARNERS,
+    LearnConfig,
+    Learners,
+    PlayConfig,
+    RunConfig,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +49,7 @@ class TextSampleConfig(PlayConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextConfig(LearnConfig):
+class TextConfig(LearnConfig, RunConfig):
     """Tune a Hugging Face causal language model to earn a reward while staying close to what it was.
 
     A setting left as None comes from the preset, if there is one, or else suits the learner.
@@ -115,6 +122,9 @@ class TextConfig(LearnConfig):
     eval_every: Count = 25
     threads: Natural = 0
 
+    _learners: ClassVar[Learners] = POLICY_LEARNERS | {
+        "ppo": POLICY_LEARNERS["ppo"] | {"value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True}
+    }
     _unsuited: ClassVar[dict[str, str]] = {
         "buffers": GRADED,
         "values": "it would turn the model's logits into action values, and leave no language model",
@@ -131,11 +141,6 @@ class TextConfig(LearnConfig):
 
     def _files(self) -> tuple[str, ...]:
         return "model", "reward"
-
-    def _learners(self) -> dict[str, dict[str, object]]:
-        learners = super()._learners()
-        own = {"value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True}
-        return learners | {"ppo": learners["ppo"] | own}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,10 @@ from typing import Any
 
 from playout.domains.text.config import TextConfig
 from playout.errors import InputError
+from playout.trainer.config import (
+    resolved,
+    with_defaults,
+)
 
 _TASK = {"response_length": 24, "temperature": 1.0, "truncate_after": 0, "penalty": -1.0}
 _SUMMARY = {"query_length": 500, "response_length": 75, "suffix": "\n\nTL;DR:"}
@@ -54,8 +58,8 @@ def resolve(config: TextConfig) -> TextConfig:
         defaults |= {} if config.lora_rank else {"learning_rate": _ALL_WEIGHTS_RATE}
     if config.kl_coef is not None:  # a cost that is given stays fixed, unless a target is given too
         defaults.pop("kl_target", None)
-    config = config._with_defaults(kl_coef=defaults["kl_coef"], kl_target=defaults.get("kl_target"))
-    config = config._resolved(**defaults)
+    config = with_defaults(config, kl_coef=defaults["kl_coef"], kl_target=defaults.get("kl_target"))
+    config = resolved(config, **defaults)
     assert config.response_length is not None
     if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
         raise InputError(

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.domains.text.chat import plain
 from playout.domains.text.config import RewardConfig
 from playout.domains.text.models import Source, context_length, weights_hash

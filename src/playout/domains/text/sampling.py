@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from playout.core.backend import Backend
 from playout.core.choose import Sample
-from playout.core.context import pick_device
+from playout.core.types import Setup
 from playout.domains.text.config import TextSampleConfig
 from playout.domains.text.prompts import read_prompts
 from playout.domains.text.queries import Framing
@@ -15,18 +16,19 @@ from playout.errors import require_extra
 from playout.io.files import file_hash
 from playout.io.folder import RunFolder
 from playout.io.settings import checked
-from playout.trainer.play import Player, Stage
-from playout.trainer.setup import Setup
+from playout.parallel.ranks import ALONE, Ranks
+from playout.trainer.play import Player
 
 
-def make_player(config: TextSampleConfig, *, show_progress: bool = False, quiet: bool = False) -> Player:
+def make_player(
+    config: TextSampleConfig, ranks: Ranks = ALONE, *, show_progress: bool = False, quiet: bool = False
+) -> Player:
     config = checked(config)
-    return Player(_stage(config, quiet), config, Sample(), show_progress=show_progress)
-
-
-def _stage(config: TextSampleConfig, quiet: bool = False) -> Stage:
     require_extra("transformers", "text")
-    prompts, device = read_prompts(config.prompts), pick_device(config.device)  # before the slow part
+    prompts, backend = (
+        read_prompts(config.prompts),
+        Backend.of(config.device, ranks=ranks),
+    )  # before the slow part
 
     from playout.domains.text.models import Source, context_length, end_tokens
     from playout.domains.text.policy import LanguagePolicy
@@ -35,11 +37,11 @@ def _stage(config: TextSampleConfig, quiet: bool = False) -> Stage:
     framing, run = Framing(chat=config.chat), RunFolder(Path(config.model))
     if run.manifest.exists():  # it has learned to expect its own frame around a prompt
         tuned = Tuned.from_run(run, config.trust_remote_code)
-        policy, tokenizer, own = tuned.policy.to(device), tuned.tokenizer, tuned.config
+        policy, tokenizer, own = tuned.policy.to(backend.device), tuned.tokenizer, tuned.config
         framing = Framing(prefix=own.prefix or "", suffix=own.suffix or "", chat=config.chat or own.chat)
     else:
         source = Source(config.model, config.trust_remote_code)
-        policy, tokenizer = LanguagePolicy(source.causal().to(device)), source.tokenizer()
+        policy, tokenizer = LanguagePolicy(source.causal().to(backend.device)), source.tokenizer()
     model = policy.requires_grad_(False).model
     room = room_for_query(
         config.model, context_length(model.config), config.query_length, config.response_length
@@ -62,4 +64,13 @@ def _stage(config: TextSampleConfig, quiet: bool = False) -> Stage:
     setup = Setup(
         task=task, policy=policy, train=[], dev=[], test=queries, show=texts.show, columns=texts.columns
     )
-    return Stage(setup, device, rewarded=False, rebuild=partial(_stage, config), identity=identity)
+    return Player(
+        setup,
+        config,
+        backend,
+        Sample(),
+        rewarded=False,
+        rebuild=partial(make_player, config),
+        identity=identity,
+        show_progress=show_progress,
+    )

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from playout.core.context import seeded_globals
+from playout.core.backend import seeded_globals
 from playout.domains.text.adapters import Adapters, save_pretrained, store_only_what_learns
 from playout.domains.text.config import TextConfig
 from playout.domains.text.models import Source, end_tokens

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from playout.algorithms.adam import AdamSettings
-from playout.algorithms.base import Metrics, State, next_rows
+from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
+from playout.core.backend import Backend
+from playout.core.collectors import Rows, next_rows
+from playout.core.types import Collector, Metrics, State
 from playout.core.vectors import set_vector
 from playout.domains.inline.modules import Module
 from playout.domains.inline.network import Network
@@ -22,69 +24,72 @@ _DECAY = 200.0  # decoupled weight decay, over the root of the number of lessons
 _KEPT = 100_000  # lessons; the older ones judged a worse policy
 
 
-class Imitation(Supervised):
-    """Logistic regression on whether inlining paid, each decision weighted by how much was at stake."""
+class Decisions(Collector[list[Tensor]]):
+    """Minibatches of rows of some `lessons`, which it holds ready for the policy."""
 
-    def __init__(self, policy: InlinePolicy, lessons: Lessons, updates: int, seed: int) -> None:
-        adam = AdamSettings(learning_rate=3e-3, decay_over=updates + 1)
-        super().__init__(policy, adam, self._loss, rows=1, batch_size=1, seed=seed, batches=_BATCHES)
-        self.policy = policy
-        self.study(lessons)
+    def __init__(self, policy: InlinePolicy, lessons: Lessons, seed: int) -> None:
+        self.policy, self.seed = policy, seed
+        self.hold(lessons)
 
-    def study(self, lessons: Lessons) -> None:
-        self.lessons, self.rows = lessons, len(lessons.advantages)
-        self.batch_size = min(_ROWS, self.rows)
+    def hold(self, lessons: Lessons) -> None:
+        self.lessons, self.count = lessons, len(lessons.advantages)
         self.inputs, self.prior = self.policy.prepare(lessons.values)
         advantages = torch.from_numpy(lessons.advantages).to(self.prior)
         self.advantages = advantages / advantages.abs().mean()
 
-    def _learn(self, batch: int) -> Metrics:
-        metrics = super()._learn(batch)
-        with torch.no_grad():
-            for parameter in self.policy.parameters():
-                parameter.mul_(1 - metrics["learning_rate"] * _DECAY / max(self.rows, 1000) ** 0.5)
-        return metrics
-
-    def _loss(self, rows: Tensor) -> dict[str, Tensor]:
-        advantages = self.advantages[rows]
-        margins = advantages.sign() * self.policy(self.inputs[rows], self.prior[rows])
-        stakes = advantages.abs()
-        loss = (stakes * torch.nn.functional.softplus(-margins)).mean()
-        return {"loss": loss, "agreement": (stakes * (margins > 0)).sum() / stakes.sum()}
+    def collect(self, step: int, rng: torch.Generator) -> list[Tensor]:
+        return Rows(self.count, _ROWS, self.seed, _BATCHES).collect(step, rng)
 
 
-class Search(Imitation):
-    """Each update measures departures from the policy in some modules, and then imitates all found so far.
+class Search(Decisions):
+    """Each update measures departures from the policy in some modules, and adds them to the lessons.
 
     This is policy iteration over an aggregated data set, after Ross and Bagnell 2014 (arXiv 1406.5979).
     """
 
-    def __init__(self, policy: InlinePolicy, practice: Practice, updates: int, seed: int) -> None:
+    def __init__(self, policy: InlinePolicy, practice: Practice, seed: int) -> None:
         # With no prior, only these keep the policy sound on the calls that are too plain to be tried.
-        anchors = practice.heuristic.last(0 if policy.design.prior else _ANCHORS)
-        super().__init__(policy, anchors, updates, seed)
+        super().__init__(policy, practice.heuristic.last(0 if policy.design.prior else _ANCHORS), seed)
         self.practice = practice
 
-    def update(self, rng: torch.Generator) -> Metrics:
+    def collect(self, step: int, rng: torch.Generator) -> list[Tensor]:
         train = self.practice.train
-        rows = next_rows(len(train), MODULES_PER_UPDATE, self.seed, self.updates).tolist()
+        rows = next_rows(len(train), MODULES_PER_UPDATE, self.seed, step).tolist()
         found = self.practice.lessons([train[row] for row in rows], self.policy.network(), rng.initial_seed())
-        self.study(join([self.lessons, *found]).last(_KEPT))
-        if not self.rows:
-            self.updates += 1
-            return {"lessons": 0}
-        return super().update(rng) | {"lessons": self.rows}
+        self.hold(join([self.lessons, *found]).last(_KEPT))
+        return super().collect(step, rng)
+
+    def close(self) -> None:
+        self.practice.compiler.pool.close()
 
     def state_dict(self) -> State:
         values, advantages = map(torch.from_numpy, self.lessons)
-        return super().state_dict() | {
-            "values": values.clamp(1 - 2**31, 2**31 - 1).int(),
-            "advantages": advantages,
-        }
+        return {"values": values.clamp(1 - 2**31, 2**31 - 1).int(), "advantages": advantages}
 
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self.study(Lessons(state["values"].long().numpy(), state["advantages"].numpy()))
+        self.hold(Lessons(state["values"].long().numpy(), state["advantages"].numpy()))
+
+
+class Imitation(Supervised):
+    """Logistic regression on whether inlining paid, each decision weighted by how much was at stake."""
+
+    def __init__(self, data: Decisions, updates: int, backend: Backend) -> None:
+        super().__init__(Optimizer(data.policy, 3e-3, backend=backend, decay_over=updates + 1), self._loss)
+        self.data = data
+
+    def _step(self, rows: Tensor, step: int) -> Metrics:
+        metrics = super()._step(rows, step)
+        with torch.no_grad():
+            for parameter in self.data.policy.parameters():
+                parameter.mul_(1 - metrics["learning_rate"] * _DECAY / max(self.data.count, 1000) ** 0.5)
+        return metrics | {"lessons": self.data.count}
+
+    def _loss(self, rows: Tensor, step: int) -> dict[str, Tensor]:
+        data, advantages = self.data, self.data.advantages[rows]
+        margins = advantages.sign() * data.policy(data.inputs[rows], data.prior[rows])
+        stakes = advantages.abs()
+        loss = (stakes * torch.nn.functional.softplus(-margins)).mean()
+        return {"loss": loss, "agreement": (stakes * (margins > 0)).sum() / stakes.sum()}
 
 
 class Savings:

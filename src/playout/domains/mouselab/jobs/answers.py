@@ -15,7 +15,6 @@ from playout.domains.mouselab.kernels.features import FEATURES
 from playout.domains.mouselab.policies import NAMED, policy_of
 from playout.errors import InputError
 from playout.io.terminal import progress
-from playout.parallel.shards import map_shards
 
 _ROLLOUTS_PER_SHARD = 100_000
 
@@ -90,7 +89,7 @@ def _estimate(env: Env, agent: Agent, config: QConfig, samples: int, show_progre
         return returns[:, 0] + scatter.mean(1), scatter.std(1, ddof=1) / samples**0.5
 
     means, errors = np.zeros((2, *beliefs.shape))
-    results = map_shards(work, shards, seed=config.seed, threads=True, **config._where())
+    results = config._pool(work).once(shards, seed=config.seed)
     with progress("actions", len(rows), shown=show_progress and len(shards) > 1) as advance:
         for shard, result in zip(shards, results, strict=True):
             means[rows[shard], actions[shard]], errors[rows[shard], actions[shard]] = result

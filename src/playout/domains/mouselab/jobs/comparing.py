@@ -14,7 +14,6 @@ from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.jobs import pictures
 from playout.domains.mouselab.people import id_column, read_people
 from playout.domains.mouselab.policies import policy_of
-from playout.parallel.shards import map_shards
 
 _EPISODES_PER_SHARD = 100_000
 
@@ -44,7 +43,7 @@ def compare(config: CompareConfig, show_progress: bool = False) -> Comparison:
 
     trials, size = len(people.clicks), max(_EPISODES_PER_SHARD // config.repeats, 1)
     shards = [people.truths[start : start + size] for start in range(0, trials, size)]
-    results = map_shards(work, shards, seed=config.seed, threads=True, **config._where())
+    results = config._pool(work).once(shards, seed=config.seed)
     clicked, first, score = (
         np.sum(x, axis=0) / (trials * config.repeats) for x in zip(*results, strict=True)
     )

@@ -21,7 +21,6 @@ from playout.domains.mouselab.people import People, read_people
 from playout.domains.mouselab.policies import NAMED, Policy, find_policy
 from playout.errors import InputError
 from playout.io.terminal import progress
-from playout.parallel.shards import map_shards
 from playout.seeds import derive_seed
 
 _LEVELS = ("cost", "aspiration", "pruning")
@@ -75,13 +74,7 @@ def fit(config: FitConfig, show_progress: bool = False) -> pl.DataFrame:
     models = {name: _candidates(env, find_policy(name, config), config) for name in config.models}
     data = Data(env, read_people(env, config.data, config.trials, config.block), config)
     every = [candidate for candidates in models.values() for candidate in candidates]
-    results = map_shards(
-        lambda candidate, seed: _maximize(candidate, data, config),
-        every,
-        seed=0,
-        threads=True,
-        **config._where(),
-    )
+    results = config._pool(lambda candidate, seed: _maximize(candidate, data, config)).once(every, seed=0)
     fits = []
     with progress("fits", len(every), shown=show_progress and len(every) > len(models)) as advance:
         for result in results:

@@ -20,7 +20,7 @@ from playout.domains.mouselab.kernels.play import POLICY
 from playout.domains.mouselab.people import People, id_column, read_people, read_trials
 from playout.domains.mouselab.policies import policy_of
 from playout.io.terminal import Advance, progress
-from playout.parallel.shards import map_shards, write_shards
+from playout.parallel.shards import write_shards
 
 _ROWS_PER_SHARD = 100_000
 _PHI = ("voi_myopic", "vpi_action", "vpi_full", "quality_ev", "quality_std", "depth")
@@ -42,7 +42,7 @@ class ShardedTable:
     show_progress: bool
 
     def _pieces(self) -> Iterator[pl.DataFrame]:
-        pieces = map_shards(self.work, self.shards, **self._how())
+        pieces = self.config._pool(self.work).once(self.shards, seed=self.config.seed)
         with self._progress() as advance:
             for done, piece in enumerate(pieces, 1):
                 advance(done, "")
@@ -56,11 +56,13 @@ class ShardedTable:
         job = {key: hashlib.sha256(repr(value).encode()).hexdigest() for key, value in self.identity.items()}
         with self._progress() as advance:
             write_shards(
-                self.work, self.shards, out, job=job, on_done=lambda n: advance(n, ""), **self._how()
+                self.config._pool(self.work),
+                self.shards,
+                out,
+                job=job,
+                seed=self.config.seed,
+                on_done=lambda n: advance(n, ""),
             )
-
-    def _how(self) -> dict[str, Any]:
-        return {"seed": self.config.seed, "threads": True, **self.config._where()}
 
     def _progress(self) -> AbstractContextManager[Advance]:
         return progress("shards", len(self.shards), shown=self.show_progress and len(self.shards) > 1)

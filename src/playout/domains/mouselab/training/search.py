@@ -1,4 +1,4 @@
-"""BMPS as the engine sees it: a policy with no gradient, and a learner that searches for its weights."""
+"""BMPS as the trainer sees it: a policy with no gradient, and a Bayesian search for its weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from playout.algorithms.base import Metrics, State
-from playout.algorithms.bayes import BayesianSearch
+from playout.algorithms.bayes import BayesianSearch, Trials
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.mouselab.agent import Agent
 from playout.domains.mouselab.env import Env
@@ -49,49 +48,29 @@ class BMPSPolicy(nn.Module):
 _agent = lru_cache(maxsize=1)(Agent)
 
 
-class WeightSearch:
+def weight_search(
+    module: BMPSPolicy, form: Literal["stop", "cost"], objective: Callable[[Policy], float], seed: int
+) -> tuple[Trials, BayesianSearch]:
     """Each update measures one set of weights, and leaves the best so far in `module`.
 
     The box is that of Callaway et al., with is_term counted in click costs. The weights that work
     lie in a thin slice of it, near zero, so the search runs in coordinates that widen that slice.
     """
 
-    def __init__(
-        self,
-        module: BMPSPolicy,
-        form: Literal["stop", "cost"],
-        objective: Callable[[Policy], float],
-        seed: int,
-    ) -> None:
-        self.module, self.form, self.objective = module, form, objective
-        self.search = BayesianSearch(_BOXES[form], seed=seed, guesses=_GUESSES[form])
-
-    def policy_at(self, point: Sequence[float]) -> Policy:
-        env = self.module.env
-        if self.form == "cost":
-            return Policy.bmps([0, 0, *point[1:]], cost_weight=env.stop ** point[0])
-        cost = fmean(env.costs[1:]) or 1.0
+    def policy_at(point: Sequence[float]) -> Policy:
+        if form == "cost":
+            return Policy.bmps([0, 0, *point[1:]], cost_weight=module.env.stop ** point[0])
+        cost = fmean(module.env.costs[1:]) or 1.0
         return Policy.bmps([100 * cost * _widened(point[0]), _widened(point[1]), *point[2:]])
 
-    def update(self, rng: torch.Generator) -> Metrics:
-        point = self.search.ask()
-        policy = self.policy_at(point)
-        self.search.tell(point, value := self.objective(policy))
-        self._adopt_best()
-        return {"return": value} | {f"/weights/{name}": weight for name, weight in policy.named.items()}
+    def adopt(point: list[float]) -> None:
+        module.weights.copy_(module.weights.new_tensor(policy_at(point).weights))
 
-    def state_dict(self) -> State:
-        return self.search.state_dict()
+    def describe(point: list[float]) -> dict[str, float]:
+        return {f"/weights/{name}": weight for name, weight in policy_at(point).named.items()}
 
-    def load_state_dict(self, state: State) -> None:
-        self.search.load_state_dict(state)
-        self._adopt_best()
-
-    def _adopt_best(self) -> None:
-        if self.search.trials:
-            self.module.weights.copy_(
-                self.module.weights.new_tensor(self.policy_at(self.search.best.point).weights)
-            )
+    search = BayesianSearch(_BOXES[form], adopt, seed=seed, guesses=_GUESSES[form], describe=describe)
+    return Trials(search, lambda point, rng: objective(policy_at(point))), search
 
 
 def _widened(x: float) -> float:

@@ -1,4 +1,4 @@
-"""A reward run: its labels, split once and kept in the run, and the fitting of a model to them."""
+"""`playout text reward`: fit a reward model to labels that the run splits and keeps."""
 
 import random
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from playout.algorithms.adam import AdamSettings
+from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
+from playout.core.collectors import Rows
 from playout.domains.text import findings
 from playout.domains.text.agreement import agreement, by_length, in_words, losses
 from playout.domains.text.chat import plain
@@ -25,10 +26,13 @@ from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
 from playout.errors import InputError
 from playout.io.files import file_hash
 from playout.io.terminal import logger
-from playout.trainer.config import EvalConfig
+from playout.trainer.config import (
+    EvalConfig,
+    with_defaults,
+)
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Picture, Split, Verdict, split_of
-from playout.trainer.job import Job
+from playout.trainer.findings import Verdict, split_of
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 
 log = logger(__name__)
 
@@ -43,7 +47,7 @@ def prepare(config: RewardConfig, data: Path) -> RewardConfig:
         config = replace(config, model=lasting(config.model), policy=config.policy and lasting(config.policy))
     count = len(read_labels(data / "train.jsonl").rows)
     steps = -(-config.epochs * count // config.batch_size)
-    return config._with_defaults(steps=steps, learning_rate=1e-3 if config.lora_rank else 5e-5)
+    return with_defaults(config, steps=steps, learning_rate=1e-3 if config.lora_rank else 5e-5)
 
 
 def _split(config: RewardConfig, data: Path) -> None:
@@ -108,90 +112,92 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
     return [Label(prompts[row], (response,), 0) for row, response in drawn.iter_rows()]
 
 
-def build(config: RewardConfig, data: Path) -> "RewardJob":
-    return RewardJob(config, data)
+def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
+    model = RewardModel(config)
+    kind, train = read_labels(workspace.folder.data / "train.jsonl")
+    dev, test, samples = (
+        read_labels(workspace.folder.data / f"{name}.jsonl").rows for name in ("dev", "test", "samples")
+    )
 
+    def loss(rows: Tensor, step: int) -> dict[str, Tensor]:
+        labels = [train[row] for row in rows.tolist()]
+        return {"loss": losses(kind, labels, _rewards(model, labels)).mean()}
 
-class RewardJob(Job[RewardConfig]):
-    def __init__(self, config: RewardConfig, data: Path) -> None:
-        self.model = RewardModel(config)
-        super().__init__(config, self.model)
-        self.kind, self.train = read_labels(data / "train.jsonl")
-        self.held = {name: read_labels(data / f"{name}.jsonl").rows for name in ("dev", "test", "samples")}
-
-    def inputs(self) -> dict[str, str]:
-        labels = "".join(file_hash(self.folder.data / f"{name}.jsonl") for name in ("train", "dev"))
-        return {"labels": labels, "model's weights": weights_hash(self.model.trunk)}
-
-    def learner(self) -> Supervised:
-        config, prompts = self.config, [label.prompt for label in self.train]
+    def start() -> Learner:
         assert config.learning_rate is not None, "the config is resolved"
-        self.model.adopt(any(prompts), any(isinstance(prompt, list) for prompt in prompts))
-        self._start_on_the_labels_scale()
-
-        def loss(rows: Tensor) -> dict[str, Tensor]:
-            labels = [self.train[row] for row in rows.tolist()]
-            return {"loss": losses(self.kind, labels, self._rewards(labels)).mean()}
-
-        adam = AdamSettings(
-            learning_rate=config.learning_rate,
+        model.adopt(any(x.prompt for x in train), any(isinstance(x.prompt, list) for x in train))
+        _start_on_the_labels_scale(model, kind, train, samples)
+        optimizer = Optimizer(
+            model,
+            config.learning_rate,
+            backend=workspace.backend,
             decay_over=config.steps,
             max_grad_norm=None,
             epsilon=config.adam_epsilon,
             tensorflow_epsilon=True,
-            micro_batch=config.micro_batch,
         )
-        return Supervised(
-            self.model, adam, loss, rows=len(self.train), batch_size=config.batch_size, seed=config.seed
+        return Rows(len(train), config.batch_size, config.seed), Supervised(
+            optimizer, loss, micro_batch=config.micro_batch
         )
 
-    @torch.no_grad()
-    def _start_on_the_labels_scale(self) -> None:
-        values = torch.tensor([label.value for label in self.train], dtype=torch.float64)
-        values = values / 2 if self.kind == "difference" else values
-        mean, deviation = (0.0, 1.0) if self.kind == "best" else _moments(values)
-        centre, spread = _moments(self._judge(self.held["samples"]))
-        self.model.gain.fill_(deviation / spread)
-        self.model.bias.fill_(mean - centre * deviation / spread)
+    def measure(labels: Sequence[Label]) -> Evaluation:
+        return agreement(kind, labels, _predict(model, labels), train)
 
-    def dev(self) -> Evaluation:
+    def validate() -> Evaluation:
         """Selects by the loss. It also normalises the model, so any weights that are kept come normalised."""
-        centre, spread = _moments(self._judge(self.held["samples"]))
-        self.model.centre.fill_(centre)
-        self.model.spread.fill_(spread)
-        found = self._agreement(self.held["dev"])
+        centre, spread = _moments(_predict(model, samples))
+        model.centre.fill_(centre)
+        model.spread.fill_(spread)
+        found = measure(dev)
         return replace(found, mean_return=-found.metrics["loss"], ci95=None)
 
-    def evaluate(self, config: EvalConfig, show_progress: bool = False) -> Evaluation:
-        labels = _read(self.config, config.problems, self.kind).rows if config.problems else self.held["test"]
-        return self._agreement(labels[: config.nsamples or None])
+    def evaluate(request: EvalConfig) -> Evaluation:
+        labels = _read(config, request.problems, kind).rows if request.problems else test
+        return measure(labels[: request.nsamples or None])
 
-    def describe(self, result: Evaluation) -> str:
-        return in_words(result) + NONE_HELD_OUT * (self.train == self.held["test"])
+    def inputs() -> dict[str, str]:
+        labels = "".join(file_hash(workspace.folder.data / f"{name}.jsonl") for name in ("train", "dev"))
+        return {"labels": labels, "model's weights": weights_hash(model.trunk)}
 
-    def split(self) -> Split:
-        splits = self.train, self.held["dev"], self.held["test"]
-        return split_of(*([(plain(x.prompt), *x.responses) for x in labels] for labels in splits))
+    def verdict(result: Evaluation) -> Verdict:
+        return findings.reward_verdict(result, agreement(kind, test, by_length(kind, test, train), train))
 
-    def verdict(self, result: Evaluation) -> Verdict:
-        labels = self.held["test"]
-        naive = agreement(self.kind, labels, by_length(self.kind, labels, self.train), self.train)
-        return findings.reward_verdict(result, naive)
+    return Recipe(
+        stages=[Stage("training", model, config, start, validate)],
+        inputs=inputs,
+        evaluate=evaluate,
+        describe=lambda result: in_words(result) + NONE_HELD_OUT * (train == test),
+        split=lambda: split_of(
+            *([(plain(x.prompt), *x.responses) for x in part] for part in (train, dev, test))
+        ),
+        verdict=verdict,
+        pictures=lambda result: findings.reward_pictures(
+            kind, test[:_AT_ONCE], _predict(model, test[:_AT_ONCE])
+        ),
+    )
 
-    def pictures(self, result: Evaluation) -> list[Picture]:
-        labels = self.held["test"][:_AT_ONCE]
-        return findings.reward_pictures(self.kind, labels, self._judge(labels))
 
-    def _agreement(self, labels: Sequence[Label]) -> Evaluation:
-        return agreement(self.kind, labels, self._judge(labels), self.train)
+@torch.no_grad()
+def _start_on_the_labels_scale(
+    model: RewardModel, kind: Kind, train: Sequence[Label], samples: Sequence[Label]
+) -> None:
+    values = torch.tensor([label.value for label in train], dtype=torch.float64)
+    mean, deviation = (
+        (0.0, 1.0) if kind == "best" else _moments(values / 2 if kind == "difference" else values)
+    )
+    centre, spread = _moments(_predict(model, samples))
+    model.gain.fill_(deviation / spread)
+    model.bias.fill_(mean - centre * deviation / spread)
 
-    def _rewards(self, labels: Sequence[Label]) -> Tensor:
-        pairs = [(label.prompt, response) for label in labels for response in label.responses]
-        return self.model(*zip(*pairs, strict=True))
 
-    @torch.no_grad()
-    def _judge(self, labels: Sequence[Label]) -> Tensor:
-        return torch.cat([self._rewards(labels[n : n + _AT_ONCE]) for n in range(0, len(labels), _AT_ONCE)])
+def _rewards(model: RewardModel, labels: Sequence[Label]) -> Tensor:
+    pairs = [(label.prompt, response) for label in labels for response in label.responses]
+    return model(*zip(*pairs, strict=True))
+
+
+@torch.no_grad()
+def _predict(model: RewardModel, labels: Sequence[Label]) -> Tensor:
+    return torch.cat([_rewards(model, labels[n : n + _AT_ONCE]) for n in range(0, len(labels), _AT_ONCE)])
 
 
 def _moments(values: Tensor) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""From an environment's id to a task, a policy and three sets of seeds."""
+"""`playout gym train`: a feed-forward policy for an environment. A problem is the seed of an episode."""
 
 import json
 import math
@@ -10,14 +10,21 @@ import gymnasium
 import torch
 from gymnasium.spaces import Discrete
 
-from playout.core.types import Episodes
+from playout.core.types import Episodes, Setup
 from playout.domains.gym.config import GymConfig
 from playout.domains.gym.task import Env, GymTask
 from playout.errors import InputError, brief, describe
 from playout.io.objects import import_module
 from playout.io.tables import read_table
 from playout.nn.mlp import MLPPolicy
-from playout.trainer.setup import Setup
+from playout.trainer.config import (
+    resolved,
+    with_defaults,
+)
+from playout.trainer.learners import (
+    rollout_recipe,
+)
+from playout.trainer.recipe import Recipe, Workspace
 
 _STEPS = 300
 TEST_SEEDS = range(100)
@@ -31,11 +38,11 @@ def prepare(config: GymConfig, data: Path) -> GymConfig:
     assert spec is not None
     if config.steps is None and config.max_episode_steps is None and not _arguments(config):
         # The threshold was set for the environment as it is registered.
-        config = config._with_defaults(stop_at=spec.reward_threshold)
-    return config._resolved(steps=_STEPS, max_episode_steps=spec.max_episode_steps)
+        config = with_defaults(config, stop_at=spec.reward_threshold)
+    return resolved(config, steps=_STEPS, max_episode_steps=spec.max_episode_steps)
 
 
-def build(config: GymConfig, data: Path) -> Setup:
+def recipe(config: GymConfig, workspace: Workspace) -> Recipe:
     task = GymTask(lambda: _make(config), config.max_episode_steps or 0)
     if not task.horizon:
         raise InputError(
@@ -54,7 +61,10 @@ def build(config: GymConfig, data: Path) -> Setup:
 
     train, dev, test = (torch.arange(r.start, r.stop) for r in (TRAIN_SEEDS, DEV_SEEDS, TEST_SEEDS))
     columns = own_numbering if first else None
-    return Setup(task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds, columns=columns)
+    setup = Setup(
+        task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds, columns=columns
+    )
+    return rollout_recipe(config, workspace, setup)
 
 
 def _arguments(config: GymConfig) -> dict[str, Any]:

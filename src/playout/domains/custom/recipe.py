@@ -1,4 +1,4 @@
-"""Importing a user's `Setup` or `PassFail`, and filling in what it leaves out."""
+"""`playout task train`: import a user's `Setup` or `PassFail`, and fill in what it leaves out."""
 
 import copy
 from collections.abc import Hashable, Iterable
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from playout.core.backend import generator
 from playout.core.batch import count_rows, leaves, take
 from playout.core.checks import count_actions
-from playout.core.context import generator
+from playout.core.types import Setup
 from playout.domains.custom.config import TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
@@ -21,40 +22,47 @@ from playout.domains.custom.writing import Cases
 from playout.errors import InputError, PlayoutError, describe
 from playout.io.objects import import_object
 from playout.nn.mlp import MLPPolicy, flat_features
-from playout.trainer.buffer_job import BufferJob
-from playout.trainer.setup import Setup
+from playout.trainer.config import (
+    exploration,
+    resolved,
+)
+from playout.trainer.passfail import pass_fail_recipe
+from playout.trainer.recipe import Recipe, Workspace
 
 _STEPS = 200
 _PASS_FAIL = {"steps": 300, "search": 1000, "buffer_size": 64}
 
 
 def prepare(config: TaskConfig, data: Path) -> TaskConfig:
-    return config  # its defaults depend on what `build` imports
+    return config  # its defaults depend on what `recipe` imports
 
 
-def build(config: TaskConfig, data: Path) -> BufferJob[TaskConfig]:
+def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
     found = _import_task(config.task)
     if isinstance(found, PassFail):
         known = found.solutions is not None or config.search != 0
-        config = _resolved(config, "mml", known, **_PASS_FAIL)
+        workspace.config = config = _resolved(config, "mml", known, **_PASS_FAIL)
         finder = partial(search, config.search) if config.search else None
-        return _PassFailJob(config, verified_setup(found, config.width), finder)
+        return pass_fail_recipe(
+            config, workspace, verified_setup(found, config.width), finder, identities=_identities
+        )
     if config.search is not None:
         raise InputError(
             f"search enumerates the sequences of a playout.PassFail, and {config.task} is a Setup"
         )
-    config = _resolved(config, "ppo", found.solutions is not None, steps=_STEPS)
-    return BufferJob(config, _completed(found, config))
+    workspace.config = config = _resolved(config, "ppo", found.solutions is not None, steps=_STEPS)
+    return pass_fail_recipe(config, workspace, _completed(found, config))
 
 
-class _PassFailJob(BufferJob[TaskConfig]):
-    def identities(self, problems: Cases) -> Iterable[Hashable]:
-        return zip((tuple(case.words) for case in problems.cases), problems.digests, strict=True)
+def _identities(problems: Cases) -> Iterable[Hashable]:
+    return zip((tuple(case.words) for case in problems.cases), problems.digests, strict=True)
 
 
 def _resolved(config: TaskConfig, auto: Any, solutions_known: bool, **defaults: Any) -> TaskConfig:
     config = replace(config, learner=auto) if config.learner == "auto" else config
-    return config._resolved(**defaults, **({} if solutions_known else {"explore": config._exploration()}))
+    return resolved(
+        config, **defaults, **({} if solutions_known else {"explore": exploration(config.learner)})
+    )
 
 
 def _completed(setup: Setup, config: TaskConfig) -> Setup:

@@ -1,5 +1,7 @@
-"""A maze run. It keeps its own copy of its mazes, so it needs no other file to be opened or resumed."""
+"""`playout maze train`. A run keeps its own copy of its mazes, so it opens and resumes with no other file."""
 
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from playout.algorithms.buffers import Solutions
-from playout.core.types import Episodes
+from playout.core.types import Episodes, Setup, Solutions
 from playout.domains.maze.config import MazeConfig
 from playout.domains.maze.data import gather_mazes, read_playable
-from playout.domains.maze.draw import draw
+from playout.domains.maze.draw import draw, outcome, told
 from playout.domains.maze.files import write_mazes
 from playout.domains.maze.generate import SPLITS
-from playout.domains.maze.job import MazeJob
+from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze
 from playout.domains.maze.policy import NETWORKS
 from playout.domains.maze.task import (
     Mazes,
@@ -26,8 +27,17 @@ from playout.domains.maze.task import (
     taken_paths,
 )
 from playout.errors import InputError
-from playout.trainer.buffer_config import BUFFER_LEARNERS
-from playout.trainer.setup import Setup
+from playout.trainer.config import (
+    BUFFER_LEARNERS,
+    SampleConfig,
+    exploration,
+    resolved,
+    with_defaults,
+)
+from playout.trainer.findings import Board, Boards, Curves, Picture, return_curves
+from playout.trainer.passfail import pass_fail_recipe
+from playout.trainer.play import Player
+from playout.trainer.recipe import Recipe, Workspace
 
 _TRAINING: dict[str, dict[str, Any]] = {
     "relative": {"steps": 150, "learning_rate": 0.1},
@@ -37,6 +47,9 @@ _TRAINING: dict[str, dict[str, Any]] = {
 }
 _SAMPLES = 16
 _EVOLUTION = {"directions": 48, "shaping": "ranked"}
+_SHOWN, _SEARCHED = 6, 256
+_CELLS = {FREE: ".", TRAP: "#", GOAL: "G"}
+_MEANT = "How often it takes the very path that the instruction describes."
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
@@ -58,7 +71,7 @@ def _resolved(config: MazeConfig) -> MazeConfig:
     if config.scorer and config.paths != "all":
         raise InputError(f"a scorer picks among all of a maze's paths, but paths is {config.paths!r}")
     if config.learner == "merl":
-        config = config._with_defaults(dev_paths="none" if config.paths == "none" else "all")
+        config = with_defaults(config, dev_paths="none" if config.paths == "none" else "all")
     elif config.dev_paths:
         raise InputError(f"dev_paths is a setting of merl; it means nothing to {config.learner}")
     given = keeps_buffers and config.paths != "none"
@@ -66,13 +79,13 @@ def _resolved(config: MazeConfig) -> MazeConfig:
         "samples_per_problem": 0 if given and config.learner != "raml" else _SAMPLES,
         "auxiliary": "counts",
     }
-    defaults |= {} if given else {"explore": config._exploration()}
+    defaults |= {} if given else {"explore": exploration(config.learner)}
     defaults |= _EVOLUTION | ({"sigma": 1.0} if config.network == "relative" else {})
-    return config._resolved(**_TRAINING[config.network], **defaults)
+    return resolved(config, **_TRAINING[config.network], **defaults)
 
 
-def build(config: MazeConfig, data: Path) -> MazeJob:
-    tokens = config._tokens()
+def recipe(config: MazeConfig, workspace: Workspace) -> Recipe:
+    tokens, data = config._tokens(), workspace.folder.data
     train, dev, test = (load_mazes(data / f"{split}.jsonl", tokens=tokens) for split in SPLITS)
     setup = Setup(
         task=MazeTask(),
@@ -88,7 +101,15 @@ def build(config: MazeConfig, data: Path) -> MazeJob:
         show=_show,
         metrics=_metrics,
     )
-    return MazeJob(config, setup)
+    walker = partial(
+        workspace.player, setup, SampleConfig(nsamples=min(len(test.source), _SEARCHED), greedy=True)
+    )
+    plain = pass_fail_recipe(config, workspace, setup, identities=_identities, case="maze")
+    return replace(plain, pictures=lambda result: _pictures(walker()))
+
+
+def _identities(problems: Mazes) -> Iterable[Hashable]:
+    return (repr((maze.grid, maze.start, maze.instruction)) for maze in problems.source)
 
 
 def _solutions(mazes: Mazes, paths: str | None) -> Solutions | None:
@@ -112,3 +133,32 @@ def _metrics(episodes: Episodes) -> dict[str, Tensor]:
         "exact_match": episodes.rewards.new_tensor(exact),
         "unsolvable": episodes.rewards.new_tensor(unsolvable),
     }
+
+
+def _pictures(player: Player) -> list[Picture]:
+    walks = [*zip(player.setup.test.source, player.table()["actions"].to_list(), strict=False)]
+    ranks, seen = [], dict[str, int]()
+    for walk in walks:  # the first of each outcome, then the second of each, and so on
+        ranks.append(seen.setdefault(outcome(*walk), 0))
+        seen[outcome(*walk)] += 1
+    chosen = sorted(sorted(range(len(walks)), key=ranks.__getitem__)[:_SHOWN])
+    caption = "From the dot to the green goal, around the grey traps."
+    boards = [_board(*walks[row]) for row in chosen]
+    if any(board.meant for board in boards):
+        caption += " Amber is the instructed path, where the policy took another."
+    if len(seen) > 1:
+        caption += " They are picked to show each outcome, and not in proportion."
+    exact = Curves("Exact match", _MEANT, {"dev": "dev/exact_match"}, percent=True)
+    success = replace(return_curves(percent=True), caption="How often it reaches the goal.")
+    return [success, exact, Boards("Test mazes", caption, boards)]
+
+
+def _board(maze: Maze, actions: list[int]) -> Board:
+    return Board(
+        outcome(maze, actions).capitalize(),
+        f"{maze.name}\ntold {told(maze)}",
+        ["".join(_CELLS[value] for value in row) for row in maze.grid],
+        [*maze.walk(actions)],
+        [] if maze.gold is None or maze.gold == actions else [*maze.walk(maze.gold)],
+        maze.is_solved_by(actions),
+    )

@@ -1,28 +1,25 @@
 """A rollout task as the objective of evolution strategies."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from playout.algorithms.base import next_rows
-from playout.algorithms.es import Evolution
+from playout.algorithms.es import ES, Perturbations
+from playout.core.backend import limited_threads
 from playout.core.batch import count_rows, take
 from playout.core.choose import Greedy
-from playout.core.context import generator, limited_threads
+from playout.core.collectors import next_rows
 from playout.core.population import play_population
 from playout.core.rollout import rollout
-from playout.core.types import Episodes, Policy
-from playout.core.vectors import get_vector
+from playout.core.types import Episodes, Policy, Setup
 from playout.errors import InputError
 from playout.parallel.pool import Pool
-from playout.trainer.es_config import ESConfig
-from playout.trainer.play import Stage
+from playout.trainer.recipe import Learner, Workspace
 
 _MOST_WEIGHTS = 1_000_000
 
@@ -39,17 +36,17 @@ class _Members(NamedTuple):
 _Outcome = tuple[NDArray[np.float64], _Buffers]
 
 
-def evolution(
-    config: ESConfig, stage: Stage, keep: Callable[[Pool[_Members, _Outcome]], object]
-) -> Evolution:
-    """The learner for the training problems of `stage`. `keep` is handed its pool, to close in the end."""
-    module = cast(nn.Module, stage.setup._policy)
-    if (size := len(get_vector(module))) > _MOST_WEIGHTS:
+def evolution(strategy: ES, workspace: Workspace, setup: Setup) -> Learner:
+    """The learner that has `strategy` climb the mean return on the training problems of `setup`."""
+    module = strategy.module
+    config: Any = workspace.config
+    if (size := len(strategy.center)) > _MOST_WEIGHTS:
         raise InputError(
             f"es suits a policy of up to {_MOST_WEIGHTS:,} trainable weights, and this one has {size:,}; "
             "freeze some, or try ppo or rloo"
         )
-    keep(pool := Pool(_Trial(stage, config.batch_size), **config._where()))
+    work = _Trial(workspace, setup, config.batch_size)
+    pool = Pool(work, workers=config.workers, scheduler=config.scheduler, ranks=workspace.backend.ranks)
 
     def objective(vectors: Tensor, seeds: list[int]) -> Tensor:
         buffers = _buffers(module)
@@ -60,21 +57,25 @@ def evolution(
         _load(module, noted[0])
         return torch.from_numpy(np.concatenate(returns))
 
-    return Evolution(module, objective, config._strategy())
+    return Perturbations(strategy, objective, pool), strategy
 
 
 @dataclass(frozen=True)
 class _Trial:
     """Members act greedily, as they would be judged, so their weights are all the exploration there is."""
 
-    stage: Stage
+    workspace: Workspace
+    setup: Setup
     batch_size: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _own_trial, (self.workspace, self.batch_size)
+
     def __call__(self, members: _Members, shard_seed: int) -> _Outcome:
-        setup, module = self.stage.setup, cast(nn.Module, self.stage.setup._policy)
+        setup, module = self.setup, cast(nn.Module, self.setup._policy)
         problems = take(setup.train, next_rows(count_rows(setup.train), self.batch_size, members.seed, 0))
         _load(module, members.buffers)
-        with limited_threads(self.stage.threads):
+        with limited_threads(self.workspace.backend.threads):
             play = partial(self._play, members.seed)
             episodes = play_population(play, setup._policy, torch.tensor(members.vectors), problems)
             if observe := getattr(module, "observe", None):
@@ -82,8 +83,14 @@ class _Trial:
         return episodes.returns.double().view(-1, self.batch_size).mean(1).cpu().numpy(), _buffers(module)
 
     def _play(self, seed: int, policy: Policy, problems: object) -> Episodes:
-        setup, rng = self.stage.setup, generator(self.stage.device, seed, "luck")
+        setup, rng = self.setup, self.workspace.backend.rng(seed, "luck")
         return rollout(setup.task, policy, problems, rng=rng, choose=Greedy(), reward=setup.reward)
+
+
+def _own_trial(workspace: Workspace, batch_size: int) -> _Trial:
+    setup = workspace.trained().setup
+    assert setup is not None
+    return _Trial(workspace, setup(), batch_size)
 
 
 def _buffers(module: nn.Module) -> _Buffers:

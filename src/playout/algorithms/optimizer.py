@@ -1,0 +1,149 @@
+"""Adam on a module, with what every gradient algorithm needs around it.
+
+That is a linear schedule, clipping, micro-batches, the mean over ranks, and a refusal to apply
+anything that is not finite.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from playout.core.backend import CPU, Backend, without_dropout
+from playout.core.types import Episodes, Metrics, Scores, State, Stateful
+from playout.errors import InputError, NonFiniteError
+
+Terms = Callable[[Scores, Tensor], dict[str, Tensor]]
+"""Given the scores of some rows of a batch, the [rows, T] terms of a loss and of its diagnostics."""
+Splitter = Callable[[Episodes, Tensor], Sequence[Tensor]]
+"""Cuts some rows of a batch into micro-batches."""
+
+
+@dataclass
+class Optimizer(Stateful):
+    module: Any
+    """A `torch.nn.Module`, which `descend` needs to be a policy too."""
+    learning_rate: float
+    _: KW_ONLY
+    backend: Backend = CPU
+    decay_over: int | None = None
+    """The number of updates over which the rate falls linearly to zero. None keeps it constant."""
+    max_grad_norm: float | None = 1.0
+    epsilon: float = 1e-8
+    tensorflow_epsilon: bool = False
+    """Add ε before the bias correction, as TensorFlow 1 did. It damps the first few hundred steps."""
+    micro_batch: int | Splitter | None = None
+    """The most rows to score at once. Their gradients add up to the whole batch's."""
+
+    def __post_init__(self) -> None:
+        self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        if not self.parameters:
+            raise InputError("the policy has no parameter to train")
+        without_dropout(self.module)
+        fused = all(p.is_contiguous() for p in self.parameters.values())
+        self.adam = torch.optim.Adam(self.parameters.values(), fused=fused)
+        self.steps = 0
+
+    def rate(self, update: int) -> float:
+        return self.learning_rate * (max(1 - update / self.decay_over, 0) if self.decay_over else 1)
+
+    @torch.no_grad()
+    def step(self, update: int) -> Metrics:
+        """Apply the ranks' mean gradients so far, at the rate for `update`, and clear them."""
+        self.backend.average_gradients([*self.parameters.values()])
+        grads = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        norm = nn.utils.get_total_norm(grads.values())
+        if not norm.isfinite():
+            worst = max(grads, key=lambda name: grads[name].abs().nan_to_num(torch.inf).max().item())
+            raise NonFiniteError(f"the gradient of {worst} is not finite, though the loss is")
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters.values(), self.max_grad_norm, norm)
+
+        self.steps += 1
+        [group] = self.adam.param_groups
+        correction = (1 - group["betas"][1] ** self.steps) ** 0.5 if self.tensorflow_epsilon else 1
+        group.update(lr=self.rate(update), eps=self.epsilon / correction)
+        self.adam.step()
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return {"grad_norm": norm.item(), "learning_rate": group["lr"]}
+
+    def descend(self, episodes: Episodes, terms: Terms, update: int, divisor: float | None = None) -> Metrics:
+        """Take one step down the `total_loss` of `terms`, and return each term's mean over the valid steps.
+
+        The loss is summed over the valid steps and divided by `divisor`, by default their number.
+        """
+        steps, ranks = float(episodes.valid.sum()), self.backend.ranks
+        means: Metrics = defaultdict(float)
+        for rows, part in self._micro_batches(episodes):
+            by_step = terms(self.module.score(part), rows)
+            sums = {name: term.where(part.valid, 0).sum() for name, term in by_step.items()}
+            (total_loss(sums) / ((divisor or steps) / ranks.count)).backward()
+            for name, total in sums.items():
+                means[name] += total.item() / steps
+        return ranks.summed(means) | self.step(update)
+
+    @torch.no_grad()
+    def scores(self, episodes: Episodes, score: Callable[[Episodes], Scores] | None = None) -> Scores:
+        """What the policy, or else `score`, makes of `episodes`, found a micro-batch at a time."""
+        score = score or self.module.score
+        own = tuple((rows, *score(part)) for rows, part in self._micro_batches(episodes))
+        rows, *columns = zip(*(part for each in self.backend.from_all(own) for part in each), strict=True)
+        order = torch.cat(rows).argsort()
+        return Scores(*(torch.cat(parts)[order] for parts in columns if parts[0] is not None))
+
+    def _micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes]]:
+        """This rank's share. A problem's episodes stay together, so that a policy can share work on them."""
+        size = self.micro_batch or len(episodes)
+        if isinstance(size, int) and size >= len(episodes) and self.backend.ranks.count == 1:
+            yield torch.arange(len(episodes), device=episodes.valid.device), episodes
+        elif len(own := self.backend.own_rows(episodes.problem.argsort(stable=True))):
+            for rows in own.split(size) if isinstance(size, int) else size(episodes, own):
+                yield rows, episodes.select(rows)
+
+    def state_dict(self) -> State:
+        moments = {name: self.adam.state[p] for name, p in self.parameters.items() if p in self.adam.state}
+        return {"weights": self.module.state_dict(), "moments": moments, "steps": self.steps}
+
+    def load_state_dict(self, state: State) -> None:
+        self.module.load_state_dict(state["weights"])
+        places = {name: place for place, name in enumerate(self.parameters)}
+        moments = {places[name]: found for name, found in state["moments"].items()}
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+        self.steps = state["steps"]
+
+
+def total_loss(terms: dict[str, Tensor]) -> Tensor:
+    """The sum of the scalars named `loss` or `loss/...`, which must be finite."""
+    losses = {name: term for name, term in terms.items() if name.partition("/")[0] == "loss"}
+    total = torch.stack([*losses.values()]).sum()
+    if not total.isfinite():
+        causes = ", ".join(f"{name} is {term.item():g}" for name, term in losses.items())
+        raise NonFiniteError(f"the loss is not finite: {causes}")
+    return total
+
+
+def observe(policy: object, played: Episodes | None) -> Metrics:
+    """End an update in which `played` were sampled, and return their statistics.
+
+    Only now may a policy with an `observe` method adapt to them (as by rescaling its
+    inputs): any earlier, it would score them otherwise than it played them.
+    """
+    if played is None:
+        return {}
+    if hasattr(policy, "observe"):
+        policy.observe(played)
+    return statistics([played])
+
+
+def statistics(batches: Sequence[Episodes]) -> Metrics:
+    returns, lengths = (torch.cat(x) for x in zip(*((b.returns, b.lengths) for b in batches), strict=True))
+    return {"return": returns.mean().item(), "length": lengths.float().mean().item()}
+
+
+def average(metrics: Sequence[Metrics]) -> Metrics:
+    return {name: fmean(each[name] for each in metrics) for name in (metrics[0] if metrics else ())}

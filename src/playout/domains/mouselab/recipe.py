@@ -1,0 +1,196 @@
+"""`playout mouselab train`. A run keeps a copy of each file that it was given, so it opens without them."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from playout.core.choose import Choose, Greedy, Sample
+from playout.core.types import Episodes, Setup
+from playout.domains.mouselab.agent import Agent, TooLargeError
+from playout.domains.mouselab.config import MouselabConfig
+from playout.domains.mouselab.env import Array, Env
+from playout.domains.mouselab.env_files import env_of, is_named
+from playout.domains.mouselab.jobs.rollouts import Yoke, recorded
+from playout.domains.mouselab.people import read_people, read_trials
+from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
+from playout.domains.mouselab.training.search import BMPSPolicy, weight_search
+from playout.domains.mouselab.training.task import MouselabTask
+from playout.domains.mouselab.training.trees import trees
+from playout.errors import InputError
+from playout.io.files import write_manifest
+from playout.io.tables import write_table
+from playout.nn.mlp import MLPPolicy, flat_features
+from playout.seeds import derive_seed
+from playout.trainer.config import (
+    EvalConfig,
+    resolved,
+)
+from playout.trainer.evaluation import Evaluation, summarize
+from playout.trainer.findings import Bars, Curves, Estimate, Picture, Verdict, return_curves
+from playout.trainer.learners import (
+    against_untrained,
+    rollout_recipe,
+)
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+
+_SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
+_PICTURED = 1000
+_PEOPLE = "people.parquet"
+_QUICK = 0.3
+"""GB. Exact values are reported if their table is no larger, which takes seconds."""
+
+
+def prepare(config: MouselabConfig, data: Path) -> MouselabConfig:
+    config = resolved(config)
+    if (config.objective == "yoked") != (config.data is not None):
+        raise InputError("the yoked objective and data go together: give --objective yoked --data FILE")
+    if config.data is None and (config.trials or config.block):
+        raise InputError("trials and block say how to read --data, which is not given")
+    if data.exists():
+        return config
+    env = env_of(config)
+    for key, name in _files(config).items():
+        data.mkdir(exist_ok=True)
+        shutil.copyfile(name, data / f"{key}.json")
+    if config.data:
+        people = read_people(env, config.data, config.trials, config.block)
+        actions = np.array([clicks + [env.stop] * (env.stop - len(clicks)) for clicks in people.clicks])
+        write_table(data / _PEOPLE, pl.DataFrame(recorded(env, actions, people.truths)))
+    return config
+
+
+def _files(config: MouselabConfig) -> dict[str, str]:
+    sources = {"env": config.env, "priors": config.priors}
+    return {key: name for key, name in sources.items() if name and not is_named(name)}
+
+
+def recipe(config: MouselabConfig, workspace: Workspace) -> Recipe:
+    data = workspace.folder.data
+    copies = {key: str(data / f"{key}.json") for key in _files(config)}
+    env = env_of(
+        replace(config, env=copies.get("env", config.env), priors=copies.get("priors", config.priors))
+    )
+    task = MouselabTask(env)
+    train, dev, test = (
+        torch.from_numpy(env.draw(count, np.random.default_rng(derive_seed(config.seed, "truths", split))))
+        for split, count in _SPLITS.items()
+    )
+    setup = Setup(
+        task=task,
+        train=train,
+        dev=dev,
+        test=test,
+        read=lambda path: torch.from_numpy(read_trials(env, path).truths),
+        show=partial(_show, env),
+        metrics=_metrics,
+    )
+    if config.learner == "bayes":
+        yoke = Yoke.to(env, read_people(env, data / _PEOPLE)) if config.data else None
+        return _search(config, workspace, setup, env, yoke)
+    assert config.width is not None, "the config is resolved"
+    inputs = flat_features(task.reset(test[:1], torch.Generator()).obs).shape[1]
+    setup = replace(setup, policy=MLPPolicy(inputs, env.stop + 1, config.width))
+    return _planning(config, workspace, setup, env, Greedy(), "untrained")
+
+
+def _planning(
+    config: MouselabConfig, workspace: Workspace, setup: Setup, env: Env, choose: Choose, baseline: str
+) -> Recipe:
+    """The usual recipe, with exact values beside its result and trees in its report."""
+    plain = rollout_recipe(config, workspace, setup, choose=choose)
+    rules = [round(cost, 9) for cost in (*env.costs, env.parent_surcharge, env.child_surcharge)]
+    rules += [env.distance_cost, env.forward_only, env.term_belief, env.one_path]
+    quickly = partial(plain.evaluate, EvalConfig(batch_size=_PICTURED))
+    compared = against_untrained(plain.module, quickly, baseline, "trial")
+
+    def evaluate(request: EvalConfig) -> Evaluation:
+        result, exact = plain.evaluate(request), {}
+        if request.problems is None:
+            with suppress(TooLargeError):
+                exact["optimal_return"] = Agent(env, NAMED["optimal"], memory=_QUICK).value()
+                if isinstance(plain.module, BMPSPolicy):
+                    exact["exact_return"] = Agent(env, plain.module.agent.policy, memory=_QUICK).value()
+        return replace(result, metrics=result.metrics | exact)
+
+    def verdict(result: Evaluation) -> Verdict:
+        best = result.metrics.get("optimal_return")
+        return replace(compared(result), others=() if best is None else (Estimate("optimal, exactly", best),))
+
+    def pictures(result: Evaluation) -> list[Picture]:
+        played = workspace.player(setup, EvalConfig(nsamples=_PICTURED, batch_size=_PICTURED), choose).table()
+        return [return_curves(), *trees(env, setup.test.numpy(), played)]
+
+    return replace(
+        plain,
+        inputs=lambda: plain.inputs() | {"costs and rules": " ".join(f"{rule:g}" for rule in rules)},
+        evaluate=evaluate,
+        split=lambda: "fresh",  # a small tree has few possible trials, so some recur
+        verdict=verdict,
+        pictures=pictures,
+    )
+
+
+def _search(
+    config: MouselabConfig, workspace: Workspace, setup: Setup, env: Env, yoke: Yoke | None
+) -> Recipe:
+    """BMPS weights, by Bayesian search over compiled rollouts."""
+    bmps, episodes = BMPSPolicy(env), config.batch_size or 1
+    # Sampling breaks ties uniformly.
+    plain = _planning(config, workspace, replace(setup, policy=bmps), env, Sample(), "myopic")
+
+    def measure(split: str, policy: Policy) -> tuple[Array, Array]:
+        """Returns and counts of clicks. Every policy meets the same draws, which makes comparisons sharp."""
+        agent, seed = Agent(env, policy), derive_seed(config.seed, "rollouts", split)
+        if yoke is None:
+            return agent.play(env.blank(), episodes, seed)[:2]
+        repeats = max(episodes // len(yoke.firsts), 1)
+        return agent.play(yoke.beliefs, repeats, seed, firsts=yoke.firsts, truths=yoke.truths)[:2]
+
+    def start() -> Learner:
+        assert config.form is not None, "the config is resolved"
+        return weight_search(
+            bmps, config.form, lambda policy: float(measure("train", policy)[0].mean()), config.seed
+        )
+
+    def validate() -> Evaluation:
+        returns, clicks = measure("dev", bmps.agent.policy)
+        problem = np.arange(returns.size) if yoke is None else yoke.trials.repeat(returns.shape[1])
+        return summarize([{"problem": problem, "return": returns.ravel(), "length": clicks.ravel() + 1}])
+
+    def export() -> None:
+        path = workspace.folder.policy.with_name(WEIGHTS_FILE)
+        write_manifest(path, "weights", {"weights": bmps.agent.policy.named})
+
+    def pictures(result: Evaluation) -> list[Picture]:
+        curves = Curves("Mean return", "", {"best so far, on dev": "dev/return", "training": "train/return"})
+        weights = [Estimate(*pair) for pair in bmps.agent.policy.named.items()]
+        return [curves, Bars("BMPS weights", "What the search found.", weights), *plain.pictures(result)[1:]]
+
+    def describe(result: Evaluation) -> str:
+        weights = ", ".join(f"{name} {weight:.4g}" for name, weight in bmps.agent.policy.named.items())
+        return f"{result}\nweights: {weights}"
+
+    stages = [Stage("training", bmps, config, start, validate)]
+    return replace(
+        plain, stages=stages, check=lambda: None, export=export, pictures=pictures, describe=describe
+    )
+
+
+def _metrics(episodes: Episodes) -> dict[str, Tensor]:
+    return {"observations": episodes.lengths - 1}
+
+
+def _show(env: Env, episodes: Episodes, row: int) -> str:
+    values = env.rewards(episodes.problems[int(episodes.problem[row])].cpu().numpy())
+    nodes = [
+        env.tree.listed[action] for action in episodes.actions[row, : int(episodes.lengths[row]) - 1].tolist()
+    ]
+    clicks = "".join(f"{env.tree.names[node]} shows {values[node]:g}, " for node in nodes)
+    return f"{clicks}stop: return {episodes.returns[row]:g}"
