@@ -13,10 +13,10 @@ import torch
 from _timing import median_seconds, print_table
 
 from playout import Episodes, Sample, rollout
-from playout.domains.text.models import Source
+from playout.domains.text.models import Pretrained
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.prompts import Prompt, read_prompts
-from playout.domains.text.queries import Framing, Query
+from playout.domains.text.queries import PromptFormat, Query
 from playout.domains.text.task import TextTask
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,8 +24,8 @@ BATCH, QUERY, RESPONSE = 32, 16, 24
 
 
 def load(name: str, prompts: list[Prompt], length: int) -> tuple[LanguagePolicy, list[Query]]:
-    model, tokenizer = Source(name).causal(), Source(name).tokenizer()
-    queries = [query for query in Framing().encode(prompts, tokenizer) if len(query.tokens) >= length]
+    model, tokenizer = Pretrained(name).causal(), Pretrained(name).tokenizer()
+    queries = [query for query in PromptFormat().encode(prompts, tokenizer) if len(query.tokens) >= length]
     return LanguagePolicy(model.requires_grad_(False)), [Query(q.tokens[:length]) for q in queries]
 
 

@@ -4,8 +4,11 @@ import importlib.util
 import re
 import reprlib
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_EXHAUSTED = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
 
 
 class PlayoutError(Exception):
@@ -53,6 +56,21 @@ def describe(error: BaseException) -> str:
     theirs = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith("<")]
     where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
     return f"{type(error).__name__}: {message}{where}"
+
+
+@contextmanager
+def out_of_memory(advice: str) -> Iterator[None]:
+    """Turn a failed allocation into one line, as "out of memory in sampling; lower --micro-batch"."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise PlayoutError(f"out of memory {advice}") from None
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _EXHAUSTED)
 
 
 def require_extra(module: str, extra: str) -> None:

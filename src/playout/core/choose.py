@@ -38,12 +38,21 @@ def draw(weights: Tensor, rng: torch.Generator) -> Tensor:
     """An index for each row of `weights` [B, A], in proportion to them. A zero is never drawn.
 
     This inverts the cumulative sum with one random number a row, where `torch.multinomial`
-    spends one for each action. The sum is in double precision, so that the tail of a large
-    vocabulary keeps its share.
+    spends one for each action.
     """
-    cumulative = weights.cumsum(1, dtype=torch.float32 if weights.is_mps else torch.float64).contiguous()
-    uniform = torch.rand(len(weights), 1, generator=rng, dtype=cumulative.dtype, device=weights.device)
-    index = torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:])
+    return pick(weights, uniforms(rng, len(weights)))
+
+
+def uniforms(rng: torch.Generator, *shape: int) -> Tensor:
+    """In double precision, so that the tail of a large vocabulary keeps its share."""
+    dtype = torch.float32 if rng.device.type == "mps" else torch.float64
+    return torch.rand(shape, generator=rng, dtype=dtype, device=rng.device)
+
+
+def pick(weights: Tensor, uniform: Tensor) -> Tensor:
+    """`draw`, given the random number of each row."""
+    cumulative = weights.cumsum(1, dtype=uniform.dtype).contiguous()
+    index = torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])
     return index[:, 0].clamp_(max=weights.shape[1] - 1)  # only a NaN lands past the end
 
 

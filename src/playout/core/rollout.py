@@ -92,7 +92,11 @@ def rollout(
                 break
             rows, memory, step = keep(index)
 
-    episodes = _assemble(records, problems, problem, truncated, bootstrap, choose.temperature)
+    return rewarded(_assemble(records, problems, problem, truncated, bootstrap, choose.temperature), reward)
+
+
+def rewarded(episodes: Episodes, reward: Reward | None) -> Episodes:
+    """With what `reward` gives them added. All their rewards must be finite."""
     if reward is not None:
         episodes = add_reward(episodes, reward(episodes))
     _check_rewards(episodes)

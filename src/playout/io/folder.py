@@ -103,8 +103,8 @@ class RunFolder:
         return fields
 
     def settings(self, kind: type[C]) -> C:
-        """The run's config, which is a `kind`."""
-        values = read_config(self.config, kind)
+        """The run's config, which is a `kind`. For a setting newer than the run, that says what held then."""
+        values = getattr(kind, "_formerly", {}) | read_config(self.config, kind)
         for field in dataclasses.fields(kind):  # type: ignore[arg-type]
             if field.name not in values and field.default is dataclasses.MISSING:
                 raise InputError(f"{self.config} is damaged: it has no {field.name}")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from playout.core.backend import seeded_globals
 from playout.core.types import Metrics
-from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError
+from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError, out_of_memory
 from playout.io.folder import RunFolder
 from playout.io.metrics import MetricsLog
 from playout.io.terminal import logger, progress
@@ -111,7 +111,8 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
                     now.step = step
                     ranks.on_leader(checkpoint)
                     raise
-                metrics = algorithm.update(batch, step, rng)
+                with out_of_memory(f"in update {now.step}; {stage.memory_advice}"):
+                    metrics = algorithm.update(batch, step, rng)
 
                 metrics = _under("train", metrics | stage.derived(metrics, step))
                 if now.step % schedule.eval_every == 0 or now.step == schedule.steps:

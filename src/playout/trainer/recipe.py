@@ -38,6 +38,8 @@ class Stage:
     """The weights with the highest `mean_return` are selected. With None, the last are."""
     derived: Callable[[Metrics, int], Metrics] = lambda metrics, step: {}
     """More to log, from an update's metrics and its number."""
+    memory_advice: str = "lower --batch-size"
+    """What to do if an update runs out of memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

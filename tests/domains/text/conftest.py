@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import playout
-from playout.domains.text import TextConfig
+from playout.domains.text import TextConfig, layers
 from tests.tiny_text import PROMPTS, save_model
 
 
@@ -24,3 +24,9 @@ def tune(model):
         return playout.train(TextConfig(**usual | settings), out)
 
     return run
+
+
+@pytest.fixture
+def every_matrix_takes_the_fast_path(monkeypatch):
+    monkeypatch.setattr(layers, "_SMALL", 0)
+    monkeypatch.setattr(layers, "_TILE", 40)

@@ -1,82 +1,71 @@
-"""Tiny random models of several architectures, against one plain forward pass for each text."""
+"""Scoring, and playing a step at a time, against one plain forward pass for each text."""
 
 import copy
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout import InputError, Sample, check_policy, rollout
 from playout.algorithms.grpo import GRPO
 from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.ppo import PPO, KLPenalty
-from playout.core.backend import seeded_globals
 from playout.core.collectors import Rollouts
-from playout.domains.text import head, packing
-from playout.domains.text.adapters import Adapters, Unadapted
+from playout.domains.text import head
+from playout.domains.text.adapters import Adapters, unadapted
+from playout.domains.text.network import Network
 from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.queries import Query
 from playout.domains.text.task import TextTask
+from tests.domains.text.families import (
+    BACKEND,
+    FAMILIES,
+    PACKED,
+    QUERIES,
+    assert_plain,
+    distributions,
+    nudge,
+    pair,
+    tiny,
+)
 from tests.toys import learn
 
-QUERIES = [Query(tokens) for tokens in ([5], [0, 3, 0, 7, 9, 2, 1], [4, 4, 8])]
-GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
-FAMILIES = {
-    "gpt2": {},
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 4},
-    "gemma2": GROUPED | {"sliding_window": 4, "final_logit_softcapping": 2.0},
-    "gpt_neox": {"intermediate_size": 32},
-    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.3},
-    "bloom": {},
-    "mamba": {},
-    "openai-gpt": {},
-}
+pytestmark = pytest.mark.usefixtures("every_matrix_takes_the_fast_path")
 
 
-@pytest.fixture(autouse=True)
-def _every_matrix_takes_the_fast_path(monkeypatch):
-    monkeypatch.setattr(packing, "_SMALL", 0)
-    monkeypatch.setattr(packing, "_TILE", 40)
-
-
-def tiny(family):
-    sizes = {"vocab_size": 12, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    tokens = {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
-    with seeded_globals(0):
-        return AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(family, **sizes, **tokens, **FAMILIES.get(family, {}))
-        )
-
-
-def assert_plain(model, episodes):
-    for row, length in enumerate(episodes.lengths):
-        query, response = QUERIES[episodes.problem[row]].tokens, episodes.actions[row, :length]
-        logits = model(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
-        plain = (logits / episodes.temperature).log_softmax(-1).gather(1, response[:, None])[:, 0]
-        assert torch.allclose(episodes.logprobs[row, :length], plain, atol=1e-4)
+def play(policy, task, **options):
+    return rollout(task, policy, QUERIES, rng=BACKEND.rng(0), **options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_padded_forked_and_ragged_decoding_equals_a_plain_pass(family, rng):
-    policy, task = LanguagePolicy(tiny(family)), TextTask(8, stop_tokens=[0, 1])
-    assert policy.cached == (family not in ("mamba", "openai-gpt"))  # these keep no keys and values
-    episodes = rollout(task, policy, QUERIES, samples=4, choose=Sample(1.7), rng=rng)
+def test_stepping_and_scoring_equal_a_plain_pass(family, caplog):
+    (policy, plain), task = pair(family), TextTask(8, stop_tokens=[0, 1])
+    assert ("does not suit packed tokens" in caplog.text) == (family not in PACKED)
+    assert (policy.network.packs_up_to > 100) == (family in PACKED)
+    episodes = play(policy, task, samples=3, choose=Sample(1.7))
     assert episodes.lengths.unique().numel() > 2
-    assert not episodes.truncated.any()
-    assert_plain(policy.model, episodes)
-    check_policy(policy, task, QUERIES)
+    assert_plain(plain, episodes)
+    torch.testing.assert_close(policy.logprobs(episodes), episodes.logprobs, atol=1e-4, rtol=0)
 
 
-def test_a_model_that_ignores_positions_is_noticed_and_run_without_padding(rng, caplog):
+def test_it_keeps_the_contract_of_a_policy():
+    check_policy(LanguagePolicy(tiny("llama"), value_head=True), TextTask(8, stop_tokens=[0, 1]), QUERIES)
+
+
+def test_a_model_that_ignores_positions_is_noticed_and_run_without_padding(caplog):
     model = tiny("gpt2")
-    model.register_forward_pre_hook(
+    model.transformer.register_forward_pre_hook(
         lambda _, args, named: (args, named | {"position_ids": None}), with_kwargs=True
     )
-    episodes = rollout(TextTask(4), LanguagePolicy(model), QUERIES, rng=rng)
-    assert "will be slow" in caplog.text
+    episodes = play(LanguagePolicy(model, BACKEND), TextTask(4))
+    assert "the whole text for each token" in caplog.text
     assert_plain(model, episodes)
+
+
+def test_a_window_that_only_the_mask_knows_of_limits_packing():
+    policy = LanguagePolicy(model := tiny("phimoe", sliding_window=6), BACKEND)
+    assert policy.network.packs_up_to == 6
+    episodes = play(policy, TextTask(6), samples=2)
+    assert_plain(model, episodes, policy.logprobs(episodes))
 
 
 def test_a_model_that_looks_ahead_is_refused():
@@ -84,45 +73,56 @@ def test_a_model_that_looks_ahead_is_refused():
         LanguagePolicy(tiny("bert"))
 
 
-@pytest.mark.parametrize("trainable", [True, False])
-def test_packed_weights_follow_the_real_ones_and_leave_the_model_as_it_was(rng, trainable):
-    policy = LanguagePolicy(tiny("gpt2").requires_grad_(trainable))
-    rollout(TextTask(2), policy, QUERIES, rng=rng)
-    assert not any("forward" in vars(layer) for layer in policy.modules())
-    twin = copy.deepcopy(policy)
-    with torch.no_grad():
-        for parameter in policy.parameters():
-            (parameter.data if trainable else parameter).mul_(1.3)
-    for each in (policy, twin):
-        assert_plain(each.model, rollout(TextTask(4), each, QUERIES, rng=rng))
+@pytest.mark.parametrize("family", ["gemma2", "granite", "cohere"])
+def test_a_capped_or_scaled_output_takes_one_pass_for_each_token(family):
+    (policy, _), passes = pair(family), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    policy.score(play(policy, TextTask(5)))
+    assert len(passes) == 5 + 1
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "openai-gpt"])
-@pytest.mark.parametrize("tuned", ["all weights", "all with an entropy bonus", "adapters"])
-def test_scoring_has_the_gradient_of_a_plain_pass(monkeypatch, rng, family, tuned):
-    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 7 * 12)
-    model, bonus = tiny(family), 0.3 * ("entropy" in tuned)
-    if tuned == "adapters":
-        Adapters(model, rank=2)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    for weight in weights:
-        weight.data += 0.1 * torch.randn(weight.shape, generator=rng)
-    policy = LanguagePolicy(model, entropy_gradient=bool(bonus))
-    assert policy.linear_head == (family != "gemma2")
-    episodes = rollout(TextTask(5, [1]), policy, QUERIES, samples=3, choose=Sample(0.7), rng=rng)
-    episodes = episodes.select(torch.tensor([7, 0, 4, 3, 8]))
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "phi3", "mixtral", "llama4_text", "bloom"])
+@pytest.mark.parametrize(
+    ("rank", "bonus", "budget"), [(0, 0, 99), (0, 0.3, 4), (2, 0, 99), (2, 0, 4)], ids=str
+)
+def test_scoring_has_the_gradient_of_a_plain_pass(monkeypatch, family, rank, bonus, budget):
+    """With a `bonus` for entropy or none, and beyond the `budget` with activation checkpointing."""
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", dict.fromkeys(head._LOGITS_AT_ONCE, 7 * 12))
+    policy, model = pair(family, rank, entropy_gradient=bool(bonus), max_tokens=budget)
+    episodes = play(policy, TextTask(5, [1]), samples=3, choose=Sample(0.7))
+    episodes = episodes.select(episodes.problem.new_tensor([7, 0, 4, 3, 8]))
 
-    plain = 0
-    for row, length in enumerate(episodes.lengths):
-        query, response = QUERIES[episodes.problem[row]].tokens, episodes.actions[row, :length]
-        logits = model(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
-        chances = torch.distributions.Categorical(logits=logits / 0.7)
-        plain += (row + 1) * (chances.log_prob(response) + bonus * chances.entropy()).sum()
-    scores = policy.score(episodes)
-    fast = (torch.arange(1, 6)[:, None] * (scores.logprobs + bonus * scores.entropy)).sum()
+    plain = sum(
+        weight * (chances.log_prob(tokens) + bonus * chances.entropy()).sum()
+        for weight, (tokens, chances) in enumerate(distributions(model, episodes), 1)
+    )
+    scores, weights = policy.score(episodes), torch.arange(1, 6, device=BACKEND.device)[:, None]
+    fast = (weights * (scores.logprobs + bonus * scores.entropy)).sum()
     torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-4)
-    found, expected = (torch.autograd.grad(total, weights) for total in (fast, plain))
+    found, expected = (
+        torch.autograd.grad(total, [x for x in module.parameters() if x.requires_grad])
+        for total, module in ((fast, policy), (plain, model))
+    )
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_beyond_the_budget_a_pass_keeps_few_activations():
+    def kept(budget):
+        policy, sizes = pair("llama", 2, entropy_gradient=False, max_tokens=budget)[0], []
+        episodes = play(policy, TextTask(20))
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            policy.score(episodes)
+        return sum(sizes)
+
+    assert kept(67) < kept(68) / 4  # 11 tokens of prompts, and 3 × 19
+
+
+def test_a_pass_has_no_padding_and_each_prompt_once_within_the_budget(monkeypatch):
+    policy, sizes, packed = pair("llama", max_tokens=30)[0], [], Network.packed
+    episodes = play(policy, TextTask(6), samples=5)
+    monkeypatch.setattr(Network, "packed", lambda self, x, *a: sizes.append(len(x)) or packed(self, x, *a))
+    torch.testing.assert_close(policy.logprobs(episodes), episodes.logprobs, atol=1e-4, rtol=0)
+    assert sizes == [1 + 5 * 5, 7 + 4 * 5, 7 + 1 * 5, 3 + 5 * 5]
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -152,20 +152,14 @@ def test_a_batchs_logits_never_exist_together(monkeypatch, rng, rank):
     assert (20, 12) not in kept
 
 
-def test_the_initial_policy_is_the_adapted_one_with_its_adapters_off(rng):
-    model = tiny("gpt2")
-    original, adapters = copy.deepcopy(model).eval(), Adapters(model, rank=2)
-    policy = LanguagePolicy(model)
-    initial, weights = Unadapted(policy, adapters), [w for w in model.parameters() if w.requires_grad]
-    for _ in range(2):
-        for weight in weights:
-            weight.data += torch.randn(weight.shape, generator=rng)
-        assert_plain(original, rollout(TextTask(4), initial, QUERIES, samples=2, rng=rng))
-        episodes = rollout(TextTask(4), policy, QUERIES, rng=rng)
-        assert_plain(model, episodes)
-        with torch.no_grad():
-            assert (initial.score(episodes).logprobs - episodes.logprobs).abs().max() > 0.1
-    assert [w for w in model.parameters() if w.requires_grad] == weights
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_the_reference_model_is_the_adapted_one_without_its_adapters_and_shares_its_weights(family):
+    policy, original = pair(family, rank=2)[0], tiny(family).to(BACKEND.device)
+    reference = unadapted(policy)
+    assert {*reference.parameters()} == {x for x in policy.parameters() if not x.requires_grad}
+    episodes = play(nudge(policy, 1), TextTask(4))
+    assert_plain(original, episodes, reference.logprobs(episodes))
+    assert (reference.logprobs(episodes) - episodes.logprobs).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("name", ["ppo", "rloo", "grpo"])

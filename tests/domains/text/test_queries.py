@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from playout import InputError
 from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
-from playout.domains.text.queries import Framing
+from playout.domains.text.queries import PromptFormat
 from playout.domains.text.splits import hold_out
 from tests.tiny_text import TEMPLATE, WORDS, tokenizer, write_rows
 
@@ -19,9 +19,9 @@ CHAT = [
 ]
 
 
-def seen(texts, using=TOKENIZER, **framing):
+def seen(texts, using=TOKENIZER, **form):
     """For each query: its place, what the policy sees, and what the reward sees."""
-    queries = Framing(**framing).encode([Prompt(text, {}) for text in texts], using)
+    queries = PromptFormat(**form).encode([Prompt(text, {}) for text in texts], using)
     return [(query.row, using.decode(query.tokens), query.text) for query in queries]
 
 
@@ -63,7 +63,7 @@ def test_conversations_go_through_the_template_and_plain_text_on_request():
 
 
 @pytest.mark.parametrize(
-    ("framing", "message"),
+    ("form", "message"),
     [
         ({"start_text": " the cat"}, "start_text should be one token, but ' the cat' is 2"),
         ({"end_text": "."}, "all 1 prompts were skipped, having no token '.' to end on"),
@@ -71,15 +71,15 @@ def test_conversations_go_through_the_template_and_plain_text_on_request():
         ({"chat": True}, "has no chat template"),
     ],
 )
-def test_a_framing_that_cannot_work_is_refused(framing, message):
+def test_a_framing_that_cannot_work_is_refused(form, message):
     with pytest.raises(InputError, match=message):
-        seen([" cat"], tokenizer(), **framing)
+        seen([" cat"], tokenizer(), **form)
 
 
 @given(st.lists(st.sampled_from(WORDS[2:4] + WORDS[5:11]), max_size=20), st.integers(1, 12))
 def test_a_query_is_a_stretch_of_its_prompt_that_fits(words, length):
     text = "".join(words)
-    found = Framing(start_text="\n", end_text=".", query_length=length).encode(
+    found = PromptFormat(start_text="\n", end_text=".", query_length=length).encode(
         [Prompt(text, {}), Prompt("\n.", {})], TOKENIZER, quiet=True
     )
     for query in found[:-1]:

@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import playout
 from playout import InputError
 from playout.domains.text import RewardConfig, TextSampleConfig, sample, score
-from playout.domains.text.agreement import agreement, losses
 from playout.domains.text.labels import Label, read_labels
+from playout.domains.text.reward_metrics import agreement, losses
 from playout.io.metrics import read_metrics
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, tokenizer, write_rows
 
@@ -161,7 +161,7 @@ def test_the_command_reports_and_refuses(cli, model):
     assert "those that it trained on" in printed.out
     assert "accuracy 100.0%" in printed.out
     assert "length alone 100.0%, chance 50.0%" in printed.out
-    assert playout.load("run")._network.reader.chat
+    assert playout.load("run")._network.encoder.chat
     assert json.loads(cli("eval", "run", "--json", "--problems", labelled("best", 7)).out)["episodes"] == 7
     assert "expected 'best'" in cli("eval", "run", "--problems", labelled("score", 7), status=2).err
     assert "plays no episodes" in cli("sample", "run", status=2).err

@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import playout
 from playout import Forced, InputError, PlayoutError, rollout
 from playout.domains.text import TextConfig, TextSampleConfig, export, sample, score
+from playout.domains.text.decoder import Decoder
 from playout.domains.text.defaults import resolve
-from playout.domains.text.quality import is_degenerate
+from playout.domains.text.metrics import is_degenerate
+from playout.domains.text.policy import LanguagePolicy
 from playout.io.metrics import read_metrics
 from playout.trainer.storage import load_state
 from tests.kinds import learned
@@ -179,12 +181,9 @@ def test_a_failing_reward_names_its_sample_and_the_run_resumes_to_the_same_state
 
 
 def test_micro_batches_bound_every_pass_of_the_model(tune, monkeypatch):
-    from playout.domains.text.policy import LanguagePolicy
-
-    sizes, run = [], LanguagePolicy._run
-    monkeypatch.setattr(
-        LanguagePolicy, "_run", lambda self, x, *a, **k: sizes.append(len(x.tokens)) or run(self, x, *a, **k)
-    )
+    sizes, score, decode = [], LanguagePolicy.score, Decoder._decode
+    monkeypatch.setattr(LanguagePolicy, "score", lambda self, x: sizes.append(len(x)) or score(self, x))
+    monkeypatch.setattr(Decoder, "_decode", lambda self, n, *a: sizes.append(n) or decode(self, n, *a))
     first, _ = history(tuned := tune(batch_size=5, micro_batch=8, stop_at_eos=True))
     assert len(tuned.sample(nsamples=30, best_of=2)) == 30
     assert max(sizes) == 8

@@ -36,10 +36,10 @@ def score(
     """What `reward`, named as for `playout text train --reward`, gives each response."""
     require_extra("transformers", "text")
     from playout.core.backend import pick_device
-    from playout.domains.text.judges import load_judge
     from playout.domains.text.prompts import Prompt
+    from playout.domains.text.rewards import load_reward
 
     if isinstance(responses, str) or len(queries) != len(responses) or not responses:
         raise InputError("expected a list of one or more responses, and a list with a query for each")
-    judge = load_judge(os.fspath(reward), pick_device(device))
-    return judge([Prompt(query, {}) for query in queries], responses).tolist()
+    function = load_reward(os.fspath(reward), pick_device(device))
+    return function([Prompt(query, {}) for query in queries], responses).tolist()

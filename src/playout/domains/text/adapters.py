@@ -1,19 +1,21 @@
 """Tuning a model through LoRA adapters (Hu et al. 2021, arXiv 2106.09685), or in all its weights."""
 
-import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from playout.core.types import Episodes, Output, Policy, Scores
-from playout.domains.text.models import quiet
+from playout.domains.text.layers import Exclusive, M, extend, twin
 from playout.errors import InputError, require_extra
-from playout.io.files import system_errors
+
+_ADAPTER = "default"
 
 
 class Adapters:
@@ -22,9 +24,13 @@ class Adapters:
     def __init__(self, model: PreTrainedModel, rank: int, task: str | None = None) -> None:
         require_extra("peft", "text")
         from peft import LoraConfig, get_peft_model
-        from peft.tuners.lora import LoraLayer
+        from peft.tuners.lora import ParamWrapper
 
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
+        # Some routers are linear layers by their class, but return their choice of experts too.
+        linear = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+        routers = [name for name, layer in linear if "Router" in type(layer).__name__]
+        targets: Any = {"target_modules": "all-linear", "exclude_modules": routers or None}
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, task_type=task, **targets)
         try:
             with warnings.catch_warnings(action="ignore"):  # of GPT-2's transposed matrices, which it handles
                 self.wrapper: Any = get_peft_model(model, config)
@@ -32,37 +38,49 @@ class Adapters:
             raise InputError(
                 f"LoRA does not suit {model.name_or_path} ({error}); try --lora-rank 0"
             ) from None
-        self.layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
+        for layer in model.modules():
+            if isinstance(layer, ParamWrapper):  # it swaps the experts' weights for the length of a call
+                extend(layer, Exclusive)
 
-    @contextmanager
-    def off(self) -> Iterator[None]:
-        for layer in self.layers:
-            layer.enable_adapters(False)
-        try:
-            yield
-        finally:
-            for layer in self.layers:
-                layer.enable_adapters(True)
+    def save(self, folder: Path, moved: tuple[str, str] | None) -> None:
+        """In peft's format. `moved` names the language model here, and in the multimodal class it is from."""
+        from peft import get_peft_model_state_dict
+
+        config = replace(self.wrapper.peft_config[_ADAPTER], inference_mode=True)
+        weights = get_peft_model_state_dict(self.wrapper, save_embedding_layers=False)
+        if moved:
+            here, there = (f"base_model.model.{name}." for name in moved)
+            weights = {there + name.removeprefix(here): weight for name, weight in weights.items()}
+            config.target_modules = {name.removeprefix(f"{moved[0]}.") for name in config.target_modules}
+        config.save_pretrained(str(folder))
+        save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-class Unadapted:
-    """A policy as it was before tuning, with no second copy of its weights."""
+def unadapted(module: M) -> M:
+    """A twin that lacks the adapters: the module as it was before tuning, with no copy of its weights."""
+    return twin(module, [(layer, twin(layer.get_base_layer())) for layer in _adapted_layers(module)])
 
-    def __init__(self, policy: Policy, adapters: Adapters) -> None:
-        self.policy, self.off = policy, adapters.off
-        self.select = getattr(policy, "select")  # noqa: B009 (the protocol leaves it optional)
 
-    def begin(self, problems: Any) -> Any:
-        with self.off():
-            return self.policy.begin(problems)
+def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each weight with its adapter added, by its name in `unadapted`. One that can change is a copy."""
+    adapters = defaultdict(list)
+    with Exclusive.lock:
+        weights = [(name, weight) for name, weight in model.named_parameters() if ".lora_" not in name]
+        for layer in _adapted_layers(model):
+            adapters[getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))].append(
+                layer
+            )
+    for name, weight in weights:
+        merged = weight.detach().clone() if weight.requires_grad else weight.detach()
+        for layer in adapters[weight]:
+            with torch.no_grad():
+                merged = layer.get_delta_weight(_ADAPTER).add_(merged)
+        yield name.replace(".base_layer", ""), merged
 
-    def step(self, memory: Any, obs: Tensor) -> tuple[Output, Any]:
-        with self.off():
-            return self.policy.step(memory, obs)
 
-    def score(self, episodes: Episodes) -> Scores:
-        with self.off():
-            return self.policy.score(episodes)
+def _adapted_layers(module: nn.Module) -> list[Any]:
+    """Told without peft, which takes seconds to import."""
+    return [layer for layer in module.modules() if hasattr(layer, "lora_A")]
 
 
 def store_only_what_learns(module: nn.Module) -> None:
@@ -79,23 +97,3 @@ def store_only_what_learns(module: nn.Module) -> None:
 
     module.register_state_dict_post_hook(on_saving)
     module.register_load_state_dict_post_hook(on_loading)
-
-
-def save_pretrained(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, **options: Any) -> None:
-    """Save in transformers' own format. Each file arrives whole, and the one that names the model last."""
-    scratch = folder / ".saving"
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        with quiet(), system_errors(folder):
-            model.save_pretrained(scratch, **options)
-            tokenizer.save_pretrained(scratch)
-        (scratch / "README.md").unlink(missing_ok=True)  # an empty model card
-        mode = (scratch / "tokenizer_config.json").stat().st_mode  # the weights are written owner-only
-        for file in sorted(
-            scratch.iterdir(), key=lambda file: file.name in ("config.json", "adapter_config.json")
-        ):
-            if file.is_file():
-                file.chmod(mode)
-                file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,20 +1,17 @@
 """A tuned model beside its reference model: in validation, and in the result of a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
 import polars as pl
-import torch
 from torch import Tensor
 
 from playout.core.choose import Sample
-from playout.core.types import Episodes, Policy, Scores, Setup
-from playout.domains.text.config import TextConfig
-from playout.domains.text.judges import Classifier, Judge, load_judge
-from playout.domains.text.scoring import TextReward
+from playout.core.types import Episodes, Setup
+from playout.domains.text.rewards import ClassifierReward, RewardFunction, TextReward, load_reward
 from playout.domains.text.task import written
+from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.play import Player
@@ -26,16 +23,15 @@ _FEWEST_DEV_EPISODES = 32
 
 @dataclass
 class Comparison:
-    config: TextConfig
+    tuned: TunedModel
     workspace: Workspace
     setup: Setup
     reward: TextReward
-    reference: Callable[[], Policy]
-    """The model as it was before tuning."""
 
     def __post_init__(self) -> None:
+        self.config = self.tuned.config
         self.choose = Sample(self.config.temperature or 1.0)
-        self._judge = cache(lambda name: load_judge(name, self.workspace.backend.device))
+        self._judge = cache(lambda name: load_reward(name, self.workspace.backend.device))
 
     def validate(self) -> Evaluation:
         """Selects by the reward less the KL cost, since the reward alone would favour gaming it.
@@ -46,7 +42,7 @@ class Comparison:
         request = self._bounded(
             EvalConfig(seed=self.config.seed, nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES))
         )
-        found = self.workspace.validator(setup, self.choose, **vars(request)).evaluate()
+        found = self.workspace.validator(setup, self.choose, self.tuned.sampler, **vars(request)).evaluate()
         cost = (self.config.kl_coef or 0) * max(found.metrics["kl"] - (self.config.kl_target or 0), 0)
         interval = found.ci95 and (found.ci95[0] - cost, found.ci95[1] - cost)
         metrics = {"reward": found.mean_return, "kl": found.metrics["kl"]}
@@ -58,37 +54,41 @@ class Comparison:
         return self.player(request).table(), self.player(replace(request, best_of=1), initial=True).table()
 
     def player(self, request: RunPlayConfig, initial: bool = False) -> Player:
-        setup = replace(self.setup, policy=self.reference()) if initial else self.setup
+        setup = replace(self.setup, policy=self.tuned.reference) if initial else self.setup
+        sampler = self.tuned.reference_sampler if initial else self.tuned.sampler
         if isinstance(request, EvalConfig):
             judge = self._judge(request.judge) if request.judge else None
             setup = replace(setup, columns=partial(self._measures, initial, judge))
-        return self.workspace.player(setup, self._bounded(request), self.choose, initial=initial)
+        return self.workspace.player(setup, self._bounded(request), self.choose, sampler, initial=initial)
 
-    def _measures(self, initial: bool, judge: Judge | None, episodes: Episodes) -> dict[str, list[Any]]:
+    def _measures(
+        self, initial: bool, judge: RewardFunction | None, episodes: Episodes
+    ) -> dict[str, list[Any]]:
         columns = self.reward.texts.columns(episodes)
         kl, surprise = self._divergence(episodes, initial)
         figures = {"kl": kl, "surprise": surprise}
         if self.reward.token is not None:
             columns["penalized"] = self.reward.penalized(episodes)
         elif (
-            isinstance(own := self.reward.judge, Classifier) and own.has_classes and self.config.reward_scale
+            isinstance(own := self.reward.function, ClassifierReward)
+            and own.has_classes
+            and self.config.reward_scale
         ):
             figures["probability"] = own.probabilities(episodes.returns / self.config.reward_scale)
         if judge is not None:
             figures["judge"] = judge([query.prompt for query, _ in written(episodes)], columns["response"])
-            if isinstance(judge, Classifier) and judge.has_classes:
+            if isinstance(judge, ClassifierReward) and judge.has_classes:
                 figures["judge_probability"] = judge.probabilities(figures["judge"])
         return columns | {name: values.tolist() for name, values in figures.items()}
 
-    @torch.no_grad()
     def _divergence(self, episodes: Episodes, initial: bool = False) -> tuple[Tensor, Tensor]:
         """log π − log ρ and −log ρ of each response, at the temperature it was drawn at, or 1 if greedy."""
-        played: Episodes | Scores = episodes
-        if not episodes.logprobs.any():
+        played = episodes.logprobs
+        if not played.any():
             episodes = replace(episodes, temperature=1.0)
-            played = (self.reference() if initial else self.setup._policy).score(episodes)
-        reference = played if initial else self.reference().score(episodes)
-        return (played.logprobs - reference.logprobs).sum(1), -reference.logprobs.sum(1)
+            played = (self.tuned.reference if initial else self.tuned.policy).logprobs(episodes)
+        reference = played if initial else self.tuned.reference.logprobs(episodes)
+        return (played - reference).sum(1), -reference.sum(1)
 
     def _bounded(self, config: P) -> P:
         episodes = config.samples_per_problem * config.best_of

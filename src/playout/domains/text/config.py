@@ -15,6 +15,11 @@ from playout.trainer.config import (
     RunConfig,
 )
 
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    arg(help="The precision of the model's products. auto is bfloat16 on a GPU that has it, else float32."),
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextSampleConfig(PlayConfig):
@@ -39,6 +44,7 @@ class TextSampleConfig(PlayConfig):
     """Run the code that comes with the model, if it has any."""
     device: str = "auto"
     """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
+    dtype: Dtype = "auto"
     batch_size: Count = 32
 
     def _code(self) -> dict[str, str]:
@@ -104,7 +110,10 @@ class TextConfig(LearnConfig, RunConfig):
     batch_size: Count | None = None  # type: ignore[assignment]
     """Prompts in each update."""
     micro_batch: Count = 32
-    """The most episodes to sample or score at once, which bounds the memory."""
+    """The most responses to sample or score at once. Raise it on a GPU."""
+    max_batch_tokens: Count | None = None
+    """The most tokens in a training pass. By default, it follows from the free memory."""
+    dtype: Dtype = "auto"
     kl_horizon: Count | None = None
     """The episodes in which the KL cost may change by a fifth."""
     value_weight: NonNegative | None = None
@@ -122,6 +131,7 @@ class TextConfig(LearnConfig, RunConfig):
     eval_every: Count = 25
     threads: Natural = 0
 
+    _formerly: ClassVar[dict[str, str]] = {"dtype": "float32"}
     _learners: ClassVar[Learners] = POLICY_LEARNERS | {
         "ppo": POLICY_LEARNERS["ppo"] | {"value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True}
     }

@@ -8,7 +8,7 @@ import polars as pl
 from torch import Tensor
 
 from playout.core.intervals import mean_interval
-from playout.domains.text import agreement, quality
+from playout.domains.text import metrics, reward_metrics
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.io.terminal import counted
@@ -64,7 +64,7 @@ def tuning_pictures(result: Evaluation, tuned: pl.DataFrame, initial: pl.DataFra
             "Is the reward earned?",
             "A model that games its reward tends to grow repetitive, blank or unlikely.",
             ["", "Before", "After"],
-            [[label, before, after] for label, after, before in quality.compared(result)],
+            [[label, before, after] for label, after, before in metrics.compared(result)],
         ),
         Table(
             "Responses before and after",
@@ -101,7 +101,7 @@ def reward_verdict(result: Evaluation, by_length: Evaluation) -> Verdict:
 
 def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> list[Picture]:
     """`rewards` are those of all the labels' responses in a row."""
-    table = agreement.by_label(labels, rewards.cpu().double())
+    table = reward_metrics.by_label(labels, rewards.cpu().double())
     curves: list[Picture] = [
         Curves("Loss", "", {"dev": "dev/loss", "training": "train/loss"}),
         Curves("Accuracy", "", {"dev": "dev/accuracy", "length alone": "dev/length_accuracy"}, percent=True),
@@ -109,7 +109,7 @@ def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> lis
     ]
     among = f"Among {counted(len(labels), 'test label')}."
     if kind != "best":
-        guesses = agreement.predicted(kind, table).tolist()
+        guesses = reward_metrics.predicted(kind, table).tolist()
         points = [(label.value, guess) for label, guess in zip(labels, guesses, strict=True)]
         worst = sorted(zip(labels, guesses, strict=True), key=lambda x: -abs(x[0].value - x[1]))[:SHOWN]
         rows = [
@@ -123,7 +123,7 @@ def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> lis
                 "Its largest errors", among, ["Prompt", "Response", "Label, and prediction"], rows, prose=True
             ),
         ]
-    top, hits = table.topk(2), agreement.hits(labels, rewards.cpu().double())
+    top, hits = table.topk(2), reward_metrics.hits(labels, rewards.cpu().double())
     order, picks = (
         (top.values[:, 0] - top.values[:, 1]).argsort(stable=True).numpy(),
         top.indices[:, 0].tolist(),

@@ -1,59 +1,83 @@
-"""From hidden states to the log-probabilities of chosen tokens, a few rows at a time.
+"""From hidden states to logits, and to the log-probabilities of chosen tokens a few rows at a time.
 
 The logits of a whole batch would be the largest tensor in training. Here they never exist together.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from playout.core.choose import MIN_TEMPERATURE, log_probabilities
-from playout.domains.text.packing import ROW_STEP, matmul
-
-Head = Callable[[Tensor], Tensor]
-"""Hidden states [N, H] to logits [N, V]."""
+from playout.domains.text.layers import ROW_STEP, linear
 
 # On the CPU, 16 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**26}
 
 
-def score_tokens(
-    head: Head, hidden: Tensor, tokens: Tensor, temperature: float, vocabulary: int, frozen: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The log-probability of each of `tokens` [N], and the entropy of the distribution it came from.
+@dataclass(frozen=True)
+class Head:
+    """logits = cap·tanh(scale·layer(h) / cap)"""
 
-    Each chunk's logits are computed again in the backward pass. That is saved if the head is
-    linear and its matrix [V, H] is given as `frozen`, but then the entropy has no gradient.
-    """
-    size = max(_LOGITS_AT_ONCE["cpu" if hidden.is_cpu else "other"] // vocabulary, 1)
-    size -= size % ROW_STEP if size > 2 * ROW_STEP else 0
-    parts = []
-    for states, chosen in zip(hidden.split(size), tokens.split(size), strict=True):
-        if not torch.is_grad_enabled():
-            parts.append(_score(head, states, chosen, temperature)[:2])
-        elif frozen is None:
-            parts.append(
-                checkpoint(lambda *a: _score(*a)[:2], head, states, chosen, temperature, use_reentrant=False)
-            )
-        else:
-            parts.append(_score_with_slope(head, states, chosen, temperature, frozen))
-    logprobs, entropies = zip(*parts, strict=True)
-    return torch.cat(logprobs), torch.cat(entropies)
+    layer: nn.Linear | None
+    """None for a model that does something else. Its states then end with its own logits."""
+    width: int
+    vocabulary: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """[N, H] to float32 [N, V]."""
+        if self.layer is None:
+            return states[:, self.width :].float()
+        return self.finish(self.layer(states).float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh() * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def score(
+        self, states: Tensor, tokens: Tensor, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability of each of `tokens` [N], and the entropy of the distribution it came from.
+
+        Each chunk's logits are computed again in the backward pass, unless the layer is frozen
+        and the entropy needs no gradient.
+        """
+        size = max(_LOGITS_AT_ONCE["cpu" if states.is_cpu else "other"] // self.vocabulary, 1)
+        size -= size % ROW_STEP if size > 2 * ROW_STEP else 0
+        frozen = self.layer is not None and not self.layer.weight.requires_grad
+        parts = []
+        for chunk in zip(states.split(size), tokens.split(size), strict=True):
+            if not torch.is_grad_enabled():
+                parts.append(self._score(*chunk, temperature))
+            elif frozen and not entropy_gradient:
+                parts.append(self._score_with_slope(*chunk, temperature))
+            else:
+                parts.append(checkpoint(self._score, *chunk, temperature, use_reentrant=False))
+        logprobs, entropies = zip(*parts, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+    def _score(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        return _figures(self(states), tokens, temperature)[:2]
+
+    def _score_with_slope(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """∂ log p(a) / ∂h = Σ_v (1[v = a] − p_v)·∂logit_v/∂h / temperature, which is small enough to keep."""
+        assert self.layer is not None
+        with torch.no_grad():
+            logits = self(states)
+            logprobs, entropy, p = _figures(logits, tokens, temperature)
+            p[torch.arange(len(p), device=p.device), tokens] -= 1
+            if self.cap:
+                p *= 1 - (logits / self.cap).square()
+            slope = linear(p, self.layer.weight.T).float() * (-self.scale / max(temperature, MIN_TEMPERATURE))
+        return logprobs + ((states - states.detach()) * slope).sum(1), entropy
 
 
-def _score(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    logp = log_probabilities(head(hidden), None, temperature)
-    p = logp.exp()
-    return logp.gather(1, tokens[:, None])[:, 0], -torch.einsum("nv,nv->n", p, logp), p
-
-
-def _score_with_slope(
-    head: Head, hidden: Tensor, tokens: Tensor, temperature: float, matrix: Tensor
-) -> tuple[Tensor, Tensor]:
-    """∂ log p(a) / ∂h = (W_a − Σ_v p_v·W_v) / temperature, which is small enough to keep."""
-    with torch.no_grad():
-        logprobs, entropy, p = _score(head, hidden, tokens, temperature)
-        slope = (matrix[tokens] - matmul(p, matrix)) / max(temperature, MIN_TEMPERATURE)
-    return logprobs + ((hidden - hidden.detach()) * slope).sum(1), entropy
+def _figures(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.autocast(logits.device.type, enabled=False):
+        logp = log_probabilities(logits, None, temperature)
+        p = logp.exp()
+        return logp.gather(1, tokens[:, None])[:, 0], -torch.einsum("nv,nv->n", p, logp), p

@@ -1,8 +1,9 @@
 """Loading models and tokenisers. Code that comes with a model runs only if it is trusted."""
 
 import hashlib
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,32 +15,60 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+from transformers.utils.hub import cached_file
 
 from playout.errors import InputError
+from playout.io.files import system_errors
 from playout.io.folder import RunFolder
 
 _NO_LIMIT = 10**9  # a tokeniser that has none reports a number above this
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
-class Source:
-    """A name on the Hugging Face hub, or a folder.
-
-    Models load in single precision: in half, a cached step and a full pass disagree too much to learn from.
-    """
+class Pretrained:
+    """A name on the Hugging Face hub, or a folder."""
 
     name: str
     trusted: bool = False
 
-    def causal(self) -> PreTrainedModel:
-        return self._model(AutoModelForCausalLM, "causal language model")
+    def causal(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """Its matrices are in `dtype`, and its biases and norms in float32."""
+        config = self.config()
+        multimodal = _is_multimodal(config) and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+        model = self._model(loader, "causal language model", dtype)
+        for weight in model.parameters():
+            weight.data = weight.data.float() if weight.ndim < 2 else weight.data
+        return model
+
+    def moved_trunk(self, model: PreTrainedModel) -> tuple[str, str] | None:
+        """If `model` is the text part of a multimodal one, the names of its trunk in each."""
+        if not _is_multimodal(config := self.config()) or _is_multimodal(model.config):
+            return None
+        with torch.device("meta"), quiet():
+            whole = AutoModelForImageTextToText.from_config(config)
+        kind = next(type(part) for part in model.children() if isinstance(part, PreTrainedModel))
+        here, there = (next(n for n, x in each.named_modules() if type(x) is kind) for each in (model, whole))
+        return here, there
+
+    def copy_processor(self, folder: Path) -> None:
+        """What a multimodal model has beside its tokeniser, which may include a chat template."""
+        for name in _PROCESSOR_FILES:
+            with suppress(OSError):
+                if found := cached_file(self.name, name):
+                    shutil.copyfile(found, folder / name)
 
     def classifier(self) -> PreTrainedModel:
         return self._model(AutoModelForSequenceClassification, "text classifier")
@@ -63,8 +92,8 @@ class Source:
             raise InputError(f"{self.name} has no tokenizer files; save its tokenizer into the same folder")
         return tokenizer
 
-    def _model(self, loader: Any, kind: str) -> PreTrainedModel:
-        model, loading = self._load(loader, kind, dtype=torch.float32, output_loading_info=True)
+    def _model(self, loader: Any, kind: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        model, loading = self._load(loader, kind, dtype=dtype, output_loading_info=True)
         unused = "pooler." if loader is AutoModel else ()
         if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unused)):
             raise InputError(f"{self.name} is not a whole {kind}: it has no weights for {missing[0]}")
@@ -89,6 +118,10 @@ class Source:
             ) from error
 
 
+def _is_multimodal(config: PreTrainedConfig) -> bool:
+    return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
+
+
 def lasting(name: str) -> str:
     """A name for a model that holds from any working folder."""
     return str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -108,10 +141,11 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> li
     return sorted(token for token in found if token is not None)
 
 
-def weights_hash(model: nn.Module) -> str:
+def weights_hash(model: nn.Module, dtype: torch.dtype = torch.float32) -> str:
+    """Of the weights rounded to `dtype`."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        digest.update(weight.detach().cpu().contiguous().numpy().data)
+        digest.update(weight.detach().to("cpu", dtype).reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -128,3 +162,22 @@ def quiet() -> Iterator[None]:
         control.set_verbosity(verbosity)
         if bars:
             control.enable_progress_bar()
+
+
+@contextmanager
+def saving(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[Path]:
+    """A place to save a model in. Each file reaches `folder` whole, and the one that names the model last."""
+    scratch = folder / ".saving"
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        with quiet(), system_errors(folder):
+            tokenizer.save_pretrained(scratch)
+            yield scratch
+        mode = (scratch / "tokenizer_config.json").stat().st_mode  # the weights are written owner-only
+        files = [file for file in scratch.rglob("*") if file.is_file()]
+        for file in sorted(files, key=lambda file: file.name in ("config.json", "adapter_config.json")):
+            (target := folder / file.relative_to(scratch)).parent.mkdir(exist_ok=True)
+            file.chmod(mode)
+            file.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -32,7 +32,7 @@ class Query(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Framing:
+class PromptFormat:
     """How a prompt becomes a query. Of a conversation, it is the last message that is cut and framed."""
 
     room: int | None = None
@@ -59,22 +59,22 @@ class Framing:
 
 
 class _Encoder:
-    def __init__(self, framing: Framing, tokenizer: "Tokenizer") -> None:
-        self.framing, self.tokenizer = framing, tokenizer
+    def __init__(self, form: PromptFormat, tokenizer: "Tokenizer") -> None:
+        self.form, self.tokenizer = form, tokenizer
         self.fates: Counter[str] = Counter()
-        self.start = one_token(tokenizer, "start_text", framing.start_text)
-        self.end = one_token(tokenizer, "end_text", framing.end_text)
+        self.start = one_token(tokenizer, "start_text", form.start_text)
+        self.end = one_token(tokenizer, "end_text", form.end_text)
         self.opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         # Some tokenisers put a token before every text. It counts toward the query's length.
         added = [self.opening] * (tokenizer("a")["input_ids"][0] == self.opening)
-        self.before, self.after = added + self._tokens(framing.prefix), self._tokens(framing.suffix)
-        limits = [framing.query_length - len(added)] if framing.query_length else []
-        if framing.room is not None:
-            limits.append(framing.room - len(self.before) - len(self.after))
+        self.before, self.after = added + self._tokens(form.prefix), self._tokens(form.suffix)
+        limits = [form.query_length - len(added)] if form.query_length else []
+        if form.room is not None:
+            limits.append(form.room - len(self.before) - len(self.after))
         self.longest = min(limits, default=None)
         if self.longest is not None and self.longest < 0:
             raise InputError(
-                f"the prefix and suffix alone exceed the {framing.room} tokens that a query can have"
+                f"the prefix and suffix alone exceed the {form.room} tokens that a query can have"
             )
 
     def encode(self, prompts: Sequence[Prompt]) -> Iterator[Query | None]:
@@ -92,14 +92,14 @@ class _Encoder:
     def _excerpt(self, tokens: list[int]) -> list[int] | None:
         if self.start is not None:
             if self.start not in tokens:
-                self.fates[f"were skipped, having no token {self.framing.start_text!r} to start after"] += 1
+                self.fates[f"were skipped, having no token {self.form.start_text!r} to start after"] += 1
                 return None
             tokens = tokens[tokens.index(self.start) + 1 :] or tokens
         too_long = self.longest is not None and len(tokens) > self.longest
         tokens = tokens[: self.longest]
         if self.end is not None:
             if self.end not in tokens:
-                self.fates[f"were skipped, having no token {self.framing.end_text!r} to end on"] += 1
+                self.fates[f"were skipped, having no token {self.form.end_text!r} to end on"] += 1
                 return None
             tokens = tokens[: len(tokens) - tokens[::-1].index(self.end)]
         if too_long:
@@ -107,10 +107,10 @@ class _Encoder:
         return tokens
 
     def _frame(self, prompt: Prompt, text: str, tokens: list[int], row: int) -> Query:
-        framing = self.framing
+        form = self.form
         if not text:
             self.fates["are empty; the model starts those texts itself"] += 1
-        if isinstance(prompt.text, str) and not framing.chat:
+        if isinstance(prompt.text, str) and not form.chat:
             tokens = self.before + tokens + self.after
             if not tokens and self.opening is None:
                 raise InputError(f"prompt {row} is empty, and the model has no token to start a text")
@@ -121,11 +121,11 @@ class _Encoder:
                 f"prompt {row} is for a chat, but {self.tokenizer.name_or_path} has no chat template"
             )
         *earlier, last = as_messages(prompt.text)
-        framed = [*earlier, last | {"content": framing.prefix + text + framing.suffix}]
+        framed = [*earlier, last | {"content": form.prefix + text + form.suffix}]
         tokens = self._tokens(render(self.tokenizer, framed))
-        if framing.room is not None and len(tokens) > framing.room:
-            self.fates[f"were cut to their last {framing.room} tokens, template included"] += 1
-            tokens = tokens[-framing.room :]
+        if form.room is not None and len(tokens) > form.room:
+            self.fates[f"were cut to their last {form.room} tokens, template included"] += 1
+            tokens = tokens[-form.room :]
         return Query(tokens, prompt._replace(text=[*earlier, last | {"content": text}]), row)
 
     def _tokens(self, text: str) -> list[int]:

@@ -14,12 +14,12 @@ from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.supervised import Supervised
 from playout.core.collectors import Rows
 from playout.domains.text import findings
-from playout.domains.text.agreement import agreement, by_length, in_words, losses
 from playout.domains.text.chat import plain
 from playout.domains.text.config import RewardConfig, TextSampleConfig
 from playout.domains.text.labels import Kind, Label, Labels, read_labels, write_labels
-from playout.domains.text.models import Source, lasting, weights_hash
+from playout.domains.text.models import Pretrained, lasting, weights_hash
 from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
+from playout.domains.text.reward_metrics import agreement, by_length, in_words, losses
 from playout.domains.text.reward_model import RewardModel
 from playout.domains.text.sampling import make_player
 from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
@@ -71,8 +71,8 @@ def _split(config: RewardConfig, data: Path) -> None:
 def _read(config: RewardConfig, path: Path, like: Kind | None = None) -> Labels:
     @cache
     def tokenizer() -> Tokenizer:
-        own = Source(config.label_tokenizer or config.model, config.trust_remote_code).tokenizer()
-        return own if config.label_tokenizer or len(own) == _GPT2_SIZE else Source(_GPT2).tokenizer()
+        own = Pretrained(config.label_tokenizer or config.model, config.trust_remote_code).tokenizer()
+        return own if config.label_tokenizer or len(own) == _GPT2_SIZE else Pretrained(_GPT2).tokenizer()
 
     labels = read_labels(path, tokenizer)
     if like not in (None, labels.kind):
@@ -83,7 +83,7 @@ def _read(config: RewardConfig, path: Path, like: Kind | None = None) -> Labels:
 def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[Label]:
     """What the initial policy writes. If there is none to ask, some of the labelled responses stand in."""
     rng, count = random.Random(config.seed), config.normalize_samples
-    source = Source(config.policy or config.model, config.trust_remote_code)
+    source = Pretrained(config.policy or config.model, config.trust_remote_code)
     if not config.policy and not source.writes():
         if config.prompts:
             raise InputError(f"{config.model} cannot write responses to {config.prompts}; name a --policy")

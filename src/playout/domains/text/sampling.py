@@ -5,13 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from playout.core.backend import Backend
 from playout.core.choose import Sample
 from playout.core.types import Setup
 from playout.domains.text.config import TextSampleConfig
 from playout.domains.text.prompts import read_prompts
-from playout.domains.text.queries import Framing
-from playout.domains.text.task import TextTask, Transcriber
+from playout.domains.text.queries import PromptFormat
+from playout.domains.text.task import Detokenizer, TextTask
 from playout.errors import require_extra
 from playout.io.files import file_hash
 from playout.io.folder import RunFolder
@@ -25,28 +27,31 @@ def make_player(
 ) -> Player:
     config = checked(config)
     require_extra("transformers", "text")
-    prompts, backend = (
-        read_prompts(config.prompts),
-        Backend.of(config.device, ranks=ranks),
-    )  # before the slow part
+    prompts = read_prompts(config.prompts)  # before the slow part
+    backend = Backend.of(config.device, config.dtype, ranks=ranks)
 
-    from playout.domains.text.models import Source, context_length, end_tokens
+    from playout.domains.text.models import Pretrained, context_length, end_tokens
     from playout.domains.text.policy import LanguagePolicy
-    from playout.domains.text.tuned import Tuned, room_for_query
+    from playout.domains.text.sampler import BuiltInSampler
+    from playout.domains.text.tuned import TunedModel, room_for_query
 
-    framing, run = Framing(chat=config.chat), RunFolder(Path(config.model))
+    form, run = PromptFormat(chat=config.chat), RunFolder(Path(config.model))
     if run.manifest.exists():  # it has learned to expect its own frame around a prompt
-        tuned = Tuned.from_run(run, config.trust_remote_code)
-        policy, tokenizer, own = tuned.policy.to(backend.device), tuned.tokenizer, tuned.config
-        framing = Framing(prefix=own.prefix or "", suffix=own.suffix or "", chat=config.chat or own.chat)
+        tuned = TunedModel.from_run(run, config.trust_remote_code, backend)
+        policy, tokenizer, own = tuned.policy, tuned.tokenizer, tuned.config
+        form = PromptFormat(prefix=own.prefix or "", suffix=own.suffix or "", chat=config.chat or own.chat)
     else:
-        source = Source(config.model, config.trust_remote_code)
-        policy, tokenizer = LanguagePolicy(source.causal().to(backend.device)), source.tokenizer()
+        source = Pretrained(config.model, config.trust_remote_code)
+        policy, tokenizer = (
+            LanguagePolicy(source.causal(backend.dtype).requires_grad_(False), backend),
+            source.tokenizer(),
+        )
     model = policy.requires_grad_(False).model
+    policy.max_rows = config.batch_size * config.samples_per_problem
     room = room_for_query(
         config.model, context_length(model.config), config.query_length, config.response_length
     )
-    queries = replace(framing, room=room, query_length=config.query_length).encode(
+    queries = replace(form, room=room, query_length=config.query_length).encode(
         prompts, tokenizer, quiet=quiet
     )
     task = TextTask(config.response_length, end_tokens(model, tokenizer) if config.stop_at_eos else ())
@@ -57,10 +62,11 @@ def make_player(
         settings = {
             name: getattr(config, name) for name in ("query_length", "response_length", "stop_at_eos")
         }
-        found = {"model": [config.model, *hashes], "prompts": file_hash(config.prompts)}
+        found: dict[str, Any] = {"model": [config.model, *hashes], "prompts": file_hash(config.prompts)}
+        found |= {} if backend.dtype == torch.float32 else {"dtype": str(backend.dtype)}
         return found | settings | ({"chat": True} if config.chat else {})
 
-    texts = Transcriber(task, tokenizer)
+    texts = Detokenizer(task, tokenizer)
     setup = Setup(
         task=task, policy=policy, train=[], dev=[], test=queries, show=texts.show, columns=texts.columns
     )
@@ -69,6 +75,7 @@ def make_player(
         config,
         backend,
         Sample(),
+        sampler=BuiltInSampler(policy, "--batch-size"),
         rewarded=False,
         rebuild=partial(make_player, config),
         identity=identity,

@@ -33,6 +33,35 @@ class TextTask:
         return Step(written + 1, token, terminated=ended)
 
 
+def episodes_of(
+    task: TextTask,
+    queries: list[Query],
+    problem: Tensor,
+    tokens: Tensor,
+    logprobs: Tensor,
+    temperature: float,
+) -> Episodes:
+    """What `rollout` would give for `tokens` [B, T] that were drawn elsewhere. A stop token ends a row."""
+    stops = torch.isin(tokens, tokens.new_tensor(task.stop_tokens))
+    valid = stops.cumsum(1) <= stops
+    valid, tokens, logprobs = (x[:, : int(valid.sum(1).max())] for x in (valid, tokens, logprobs))
+    first = tokens.new_tensor([query.tokens[-1] for query in queries])[problem, None]
+    return Episodes(
+        problems=queries,
+        problem=problem,
+        obs=torch.cat([first, tokens[:, :-1]], 1).where(valid, 0),
+        legal=None,
+        actions=tokens.where(valid, 0),
+        logprobs=logprobs.where(valid, 0),
+        rewards=logprobs.new_zeros(valid.shape),
+        values=None,
+        valid=valid,
+        truncated=valid.new_zeros(len(valid)),
+        bootstrap=logprobs.new_zeros(len(valid)),
+        temperature=temperature,
+    )
+
+
 def written(episodes: Episodes) -> list[tuple[Query, list[int]]]:
     """Each episode's query, and the tokens of its response."""
     rows = zip(episodes.problem.tolist(), sequences(episodes), strict=True)
@@ -40,7 +69,7 @@ def written(episodes: Episodes) -> list[tuple[Query, list[int]]]:
 
 
 @dataclass(frozen=True)
-class Transcriber:
+class Detokenizer:
     """Turns a task's episodes back into text."""
 
     task: TextTask

@@ -2,34 +2,62 @@
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from playout.core.backend import seeded_globals
-from playout.domains.text.adapters import Adapters, save_pretrained, store_only_what_learns
+import torch
+from transformers import PreTrainedModel
+
+from playout.core.backend import CPU, Backend, seeded_globals
+from playout.domains.text.adapters import Adapters, store_only_what_learns, unadapted
 from playout.domains.text.config import TextConfig
-from playout.domains.text.models import Source, end_tokens
+from playout.domains.text.models import Pretrained, end_tokens, saving
 from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.queries import Framing
+from playout.domains.text.queries import PromptFormat
+from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
 from playout.errors import InputError
 from playout.io.folder import RunFolder, draft_run, publish
 from playout.trainer.storage import load_selected
 
 
-class Tuned:
+class TunedModel:
     """A run's model with its tokeniser and adapters, as a policy."""
 
-    def __init__(self, config: TextConfig) -> None:
-        self.config, self.source = config, Source(config.model, config.trust_remote_code)
-        model, self.tokenizer = self.source.causal(), self.source.tokenizer()
+    def __init__(self, config: TextConfig, backend: Backend = CPU) -> None:
+        self.config, self.backend = config, backend
+        self.source = Pretrained(config.model, config.trust_remote_code)
+        model = self.source.causal(backend.dtype if config.lora_rank else torch.float32)
+        self.tokenizer = self.source.tokenizer()
         self.adapters = Adapters(model, config.lora_rank, "CAUSAL_LM") if config.lora_rank else None
-        self.policy = LanguagePolicy(
+        self.policy = self._policy(
             model, value_head=config.learner == "ppo", entropy_gradient=bool(config.entropy)
         )
         store_only_what_learns(self.policy)
 
+    @cached_property
+    def reference(self) -> LanguagePolicy:
+        """The model as it was before tuning."""
+        if self.adapters:
+            return unadapted(self.policy)
+        return self._policy(self.source.causal(self.backend.dtype).requires_grad_(False))
+
+    @cached_property
+    def sampler(self) -> BuiltInSampler:
+        return BuiltInSampler(self.policy)
+
+    @cached_property
+    def reference_sampler(self) -> BuiltInSampler:
+        return BuiltInSampler(self.reference)
+
+    def _policy(self, model: PreTrainedModel, **options: bool) -> LanguagePolicy:
+        config = self.config
+        return LanguagePolicy(
+            model, self.backend, max_rows=config.micro_batch, max_tokens=config.max_batch_tokens, **options
+        )
+
     @classmethod
-    def from_run(cls, folder: RunFolder, trust_remote_code: bool) -> "Tuned":
+    def from_run(cls, folder: RunFolder, trust_remote_code: bool, backend: Backend = CPU) -> "TunedModel":
         """This needs no consent for the run's reward, which it does not load."""
         if (domain := folder.read()["domain"]) != "text":
             hint = "eval" if domain == "text-reward" else "sample"
@@ -37,7 +65,7 @@ class Tuned:
                 f"{folder.path} is a {domain} run, with no language model; try: playout {hint} {folder.path}"
             )
         with seeded_globals(0):
-            tuned = cls(replace(folder.settings(TextConfig), trust_remote_code=trust_remote_code))
+            tuned = cls(replace(folder.settings(TextConfig), trust_remote_code=trust_remote_code), backend)
         load_selected(tuned.policy, folder)
         return tuned
 
@@ -48,17 +76,18 @@ class Tuned:
 
     def save(self, folder: Path) -> None:
         """The adapters alone if there are any, and otherwise the whole model."""
-        if self.adapters:
-            save_pretrained(self.adapters.wrapper, self.tokenizer, folder, save_embedding_layers=False)
-        else:
-            save_pretrained(self.policy.model, self.tokenizer, folder)
+        with saving(folder, self.tokenizer) as scratch:
+            if self.adapters:
+                self.adapters.save(scratch, self.source.moved_trunk(self.policy.model))
+            else:
+                self.policy.model.save_pretrained(scratch)
 
 
-def framing_of(config: TextConfig, context: int | None) -> Framing:
+def prompt_format(config: TextConfig, context: int | None) -> PromptFormat:
     assert config.response_length is not None, "the config is resolved"
     texts = {name: getattr(config, name) or "" for name in ("prefix", "suffix", "start_text", "end_text")}
     room = room_for_query(config.model, context, config.query_length, config.response_length)
-    return Framing(room=room, query_length=config.query_length, chat=config.chat, **texts)
+    return PromptFormat(room=room, query_length=config.query_length, chat=config.chat, **texts)
 
 
 def room_for_query(
@@ -74,7 +103,13 @@ def room_for_query(
 
 def export_merged(run: str | os.PathLike[str], out: str | os.PathLike[str], trust_remote_code: bool) -> None:
     with draft_run(Path(out)) as draft:
-        tuned = Tuned.from_run(RunFolder(Path(run)), trust_remote_code)
+        tuned = TunedModel.from_run(RunFolder(Path(run)), trust_remote_code)
         model = tuned.adapters.wrapper.merge_and_unload() if tuned.adapters else tuned.policy.model
-        save_pretrained(model, tuned.tokenizer, draft.path)
+        dtype = tuned.source.config().dtype
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype)
+        with saving(draft.path, tuned.tokenizer) as scratch:
+            model.save_pretrained(scratch)
+            if model.config.sub_configs:
+                tuned.source.copy_processor(scratch)
         publish(draft, Path(out))
