@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from playout import EpsilonGreedy, Greedy, InputError, Sample
-from playout.core.choose import Turn, draw
+from playout.core.choose import Turn, pick
 
 LOGITS, LEGAL = torch.tensor([9.0, 1.0, 2.0, 0.0]), torch.tensor([False, True, True, True])
 N = 50_000
@@ -27,9 +27,9 @@ def test_frequencies_and_logprobs_match_the_distribution(rng, choose, chances):
 
 
 @pytest.mark.parametrize(("uniform", "expected"), [(0.0, 3), (1 - 2**-53, 1)])
-def test_a_zero_weight_is_not_drawn_even_at_the_ends_of_the_range(monkeypatch, rng, uniform, expected):
-    monkeypatch.setattr(torch, "rand", lambda *a, **k: torch.tensor([[uniform]], dtype=torch.float64))
-    assert draw(torch.tensor([[0, 0.3, 0, 0.7, 0]]), rng).item() == expected
+def test_a_zero_weight_is_not_drawn_even_at_the_ends_of_the_range(uniform, expected):
+    weights = torch.tensor([[0, 0.3, 0, 0.7, 0]])
+    assert pick(weights, torch.tensor([uniform], dtype=torch.float64)).item() == expected
 
 
 def test_half_precision_logits_give_single_precision_logprobs(rng):
