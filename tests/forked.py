@@ -14,7 +14,7 @@ _CONTEXT.set_forkserver_preload(
     [
         *("playout.cli.main", "playout.api.training"),
         *("gymnasium", "distributed", "numba", "optuna", "peft", "pydantic", "scipy.stats", "torch._dynamo"),
-        "transformers.models.gpt2.modeling_gpt2",
+        *("transformers.models.gpt2.modeling_gpt2", "playout.core.sharding"),
     ]
 )
 

@@ -1,10 +1,8 @@
-"""Two ranks, started as torchrun starts them, except that their store listens on loopback only."""
+"""Two ranks that each hold the whole policy."""
 
 import json
 import os
 import signal
-import socket
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,35 +24,9 @@ from playout.core.collectors import Replay, Rollouts, Rows
 from playout.core.vectors import get_vector
 from playout.parallel.pool import Pool
 from tests import kinds
-from tests.forked import Forked, at_change
+from tests.forked import at_change
+from tests.scale.ranks import launched, run
 from tests.toys import ClimbByTwos, Recurrent, Slippery, learn, rollouts
-
-
-@contextmanager
-def launched(*arguments, second=(), **options):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, descriptor = listener.getsockname()[1], os.dup(listener.fileno())
-    store = torch.distributed.TCPStore(
-        "127.0.0.1", port, is_master=True, master_listen_fd=descriptor, use_libuv=False
-    )
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": ""}
-    env |= {
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "USE_LIBUV": 0,
-    }
-    both = [Forked(*arguments, *second[: 2 * rank], **options, **env, RANK=rank) for rank in range(2)]
-    try:
-        yield both
-    finally:
-        for rank in both:
-            rank.process.kill()
-
-
-def run(*arguments, status=0, **options):
-    with launched(*arguments, **options) as both:
-        return [rank.wait(status) for rank in both]
 
 
 class Recorded(Rollouts):

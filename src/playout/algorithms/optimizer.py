@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from playout.core.backend import CPU, Backend, without_dropout
+from playout.core.backend import CPU, Backend, placed_like, whole, without_dropout
 from playout.core.types import Episodes, Metrics, Scores, State, Stateful
 from playout.errors import InputError, NonFiniteError
 
@@ -56,9 +56,9 @@ class Optimizer(Stateful):
         """Apply the ranks' mean gradients so far, at the rate for `update`, and clear them."""
         self.backend.average_gradients([*self.parameters.values()])
         grads = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        norm = nn.utils.get_total_norm(grads.values())
+        norm = whole(nn.utils.get_total_norm(grads.values()))
         if not norm.isfinite():
-            worst = max(grads, key=lambda name: grads[name].abs().nan_to_num(torch.inf).max().item())
+            worst = max(grads, key=lambda name: whole(grads[name]).abs().nan_to_num(torch.inf).max().item())
             raise NonFiniteError(f"the gradient of {worst} is not finite, though the loss is")
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters.values(), self.max_grad_norm, norm)
@@ -79,9 +79,9 @@ class Optimizer(Stateful):
         """
         steps, ranks = float(episodes.valid.sum()), self.backend.ranks
         means: Metrics = defaultdict(float)
-        for rows, part in self._micro_batches(episodes):
+        for rows, part, counts in self._micro_batches(episodes):
             by_step = terms(self.module.score(part), rows)
-            sums = {name: term.where(part.valid, 0).sum() for name, term in by_step.items()}
+            sums = {name: term.where(part.valid & counts, 0).sum() for name, term in by_step.items()}
             (total_loss(sums) / ((divisor or steps) / ranks.count)).backward()
             for name, total in sums.items():
                 means[name] += total.item() / steps
@@ -91,19 +91,28 @@ class Optimizer(Stateful):
     def scores(self, episodes: Episodes, score: Callable[[Episodes], Scores] | None = None) -> Scores:
         """What the policy, or else `score`, makes of `episodes`, found a micro-batch at a time."""
         score = score or self.module.score
-        own = tuple((rows, *score(part)) for rows, part in self._micro_batches(episodes))
+        passes = [((rows, *score(part)), counts) for rows, part, counts in self._micro_batches(episodes)]
+        own = tuple(found for found, counts in passes if counts)
         rows, *columns = zip(*(part for each in self.backend.from_all(own) for part in each), strict=True)
         order = torch.cat(rows).argsort()
         return Scores(*(torch.cat(parts)[order] for parts in columns if parts[0] is not None))
 
-    def _micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes]]:
-        """This rank's share. A problem's episodes stay together, so that a policy can share work on them."""
-        size = self.micro_batch or len(episodes)
-        if isinstance(size, int) and size >= len(episodes) and self.backend.ranks.count == 1:
-            yield torch.arange(len(episodes), device=episodes.valid.device), episodes
-        elif len(own := self.backend.own_rows(episodes.problem.argsort(stable=True))):
-            for rows in own.split(size) if isinstance(size, int) else size(episodes, own):
-                yield rows, episodes.select(rows)
+    def _micro_batches(self, episodes: Episodes) -> Iterator[tuple[Tensor, Episodes, bool]]:
+        """This rank's share. A problem's episodes stay together, so that a policy can share work on them.
+
+        Ranks that shard a model must pass through it equally often. One that is short of
+        micro-batches therefore repeats an episode, and marks it as one that does not count.
+        """
+        backend, size = self.backend, self.micro_batch or len(episodes)
+        if isinstance(size, int) and size >= len(episodes) and backend.ranks.count == 1:
+            yield torch.arange(len(episodes), device=episodes.valid.device), episodes, True
+            return
+        order, parts = episodes.problem.argsort(stable=True), list[Tensor]()
+        if len(own := backend.own_rows(order)):
+            parts += own.split(size) if isinstance(size, int) else size(episodes, own)
+        passes = max(backend.ranks.gather(len(parts))) if backend.shard else len(parts)
+        for index, rows in enumerate(parts + [order[:1]] * (passes - len(parts))):
+            yield rows, episodes.select(rows), index < len(parts)
 
     def state_dict(self) -> State:
         moments = {name: self.adam.state[p] for name, p in self.parameters.items() if p in self.adam.state}
@@ -112,7 +121,10 @@ class Optimizer(Stateful):
     def load_state_dict(self, state: State) -> None:
         self.module.load_state_dict(state["weights"])
         places = {name: place for place, name in enumerate(self.parameters)}
-        moments = {places[name]: found for name, found in state["moments"].items()}
+        moments = {
+            places[name]: {key: placed_like(x, self.parameters[name]) for key, x in found.items()}
+            for name, found in state["moments"].items()
+        }
         self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
         self.steps = state["steps"]
 

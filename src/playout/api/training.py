@@ -16,7 +16,7 @@ from playout.errors import InputError, PlayoutError, UnavailableError, describe
 from playout.io.files import exclusive
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
 from playout.io.settings import checked
-from playout.io.terminal import logger
+from playout.io.terminal import counted, logger
 from playout.trainer.config import ESConfig, RunConfig
 from playout.trainer.loop import fit
 from playout.trainer.recipe import Recipe, Workspace
@@ -97,7 +97,9 @@ def resume(
                     f"the {name} are not those that {folder.path} began with, so it cannot go on"
                 )
         if (before := manifest.get("ranks", 1)) != ranks.count:
-            log.warning("%s had %s ranks until now, so it will draw other samples", folder.path, before)
+            log.warning(
+                "%s had %s until now, so it will draw other samples", folder.path, counted(before, "rank")
+            )
         with limited_threads(config.threads), _noting_a_stop(workspace):
             fit(recipe, workspace, progress)
             return _finished(workspace, recipe)
@@ -112,9 +114,9 @@ def _placed(config: RunConfig, **where: Any) -> RunConfig:
 
 def _finished(workspace: Workspace, recipe: Recipe) -> Run:
     """The leader evaluates the run alone, and each rank gets it for its own use."""
-    ranks, workspace.backend = workspace.backend.ranks, workspace.backend.alone()
-    run = opened(workspace, recipe)
-    ranks.on_leader(run._conclude)
+    backend, workspace.backend = workspace.backend, workspace.backend.alone()
+    run = Run(workspace) if backend.shard else opened(workspace, recipe)  # one rank cannot use a slice
+    backend.ranks.on_leader(run._conclude)
     return run
 
 

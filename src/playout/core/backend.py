@@ -111,6 +111,25 @@ def _on_this_machine(device: str, dtype: str, threads: int) -> Backend:
     return Backend.of("cpu" if device == "cpu" else "auto", dtype, min(threads, torch.get_num_threads()))
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`, told without that class, which is slow to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Tensor:
+    """If `tensor` is sharded, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: Tensor, weight: Any) -> Tensor:
+    """This rank's slice of a whole `tensor`, if it has the shape of a sharded `weight`."""
+    if is_sharded(tensor) or not is_sharded(weight) or tensor.shape != weight.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
 def join_ranks(request: str) -> Ranks:
     """The ranks that torchrun started, if any. Ranks with different `request`s each work alone."""
     if launched_rank() is None:

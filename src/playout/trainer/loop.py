@@ -12,12 +12,13 @@ from functools import partial
 
 from torch import Tensor
 
-from playout.core.backend import seeded_globals
+from playout.core.backend import Backend, seeded_globals
 from playout.core.types import Metrics
 from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError, out_of_memory
 from playout.io.folder import RunFolder
 from playout.io.metrics import MetricsLog
 from playout.io.terminal import logger, progress
+from playout.parallel.ranks import Ranks
 from playout.parallel.signals import deferred_interrupt
 from playout.seeds import derive_seed
 from playout.trainer.config import RunConfig
@@ -28,7 +29,7 @@ from playout.trainer.storage import (
     load_checkpoint,
     load_selected,
     save_checkpoint,
-    save_state,
+    save_policy,
 )
 
 log = logger(__name__)
@@ -76,22 +77,21 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
             history.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
 
     def checkpoint() -> None:
-        assert history, "only the leader writes"
         check_weights(stage.module)
-        history.sync()
+        ranks.on_leader(lambda: history and history.sync())
         state = {"collector": collector.state_dict(), "algorithm": algorithm.state_dict()}
-        save_checkpoint(folder.checkpoints, now.step, state | {"progress": vars(now)})
-        _publish(now, folder)
+        save_checkpoint(folder.checkpoints, now.step, state | {"progress": vars(now)}, backend)
+        _publish(now, folder, ranks)
 
     with ExitStack() as stack:
         with seeded_globals(derive_seed(schedule.seed, "learner")):
             collector, algorithm = learner = stage.start()
         stack.callback(collector.close)
-        now = _restore(learner, folder)
+        now = _restore(learner, folder, backend)
         # Only now, so that a resumption that is refused changes nothing.
         ranks.on_leader(partial(workspace.folder.mark_running, workspace.config, ranks.count))
         if now.best_weights:  # a kill may have come between the checkpoint and this
-            ranks.on_leader(partial(_publish, now, folder))
+            _publish(now, folder, ranks)
 
         started, logged = time.monotonic() - now.seconds, now.step if now.best_weights else -1
         interrupted = stack.enter_context(deferred_interrupt())
@@ -101,7 +101,7 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
         try:
             if not now.best_weights:
                 record(_validate(stage, now))
-                ranks.on_leader(checkpoint)
+                checkpoint()
             while not now.reached(schedule):
                 step, rng = now.step, backend.rng(schedule.seed, "update", now.step + 1)
                 now.step += 1
@@ -109,7 +109,7 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
                     batch = collector.collect(step, rng)
                 except UnavailableError:  # nothing has changed since the last update, so none is lost
                     now.step = step
-                    ranks.on_leader(checkpoint)
+                    checkpoint()
                     raise
                 with out_of_memory(f"in update {now.step}; {stage.memory_advice}"):
                     metrics = algorithm.update(batch, step, rng)
@@ -121,7 +121,7 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
                 advance(now.step, _status(metrics, now))
                 stopping = any(ranks.gather(interrupted.is_set()))
                 if stopping or now.reached(schedule) or now.step % schedule.checkpoint_every == 0:
-                    ranks.on_leader(checkpoint)
+                    checkpoint()
                 if stopping:
                     raise KeyboardInterrupt
         except (NonFiniteError, RewardError, UnavailableError) as error:
@@ -155,9 +155,9 @@ def _is_finished(folder: RunFolder, name: str) -> bool:
     return folder.read()["status"] == "finished"
 
 
-def _restore(learner: Learner, folder: RunFolder) -> Progress:
+def _restore(learner: Learner, folder: RunFolder, backend: Backend) -> Progress:
     """Put `learner` as it was at the newest checkpoint, and return where the stage stood."""
-    state = load_checkpoint(folder.checkpoints)
+    state = load_checkpoint(folder.checkpoints, backend)
     if state is None:
         if "step" in folder.read():
             raise InputError(f"{folder.path} cannot be resumed: its checkpoints have been removed")
@@ -171,9 +171,10 @@ def _restore(learner: Learner, folder: RunFolder) -> Progress:
     return Progress(**state["progress"])
 
 
-def _publish(now: Progress, folder: RunFolder) -> None:
-    save_state(folder.policy, "policy", now.best_weights)
-    folder.update(step=now.step, selected={"step": now.best_step, "dev_return": now.best_return})
+def _publish(now: Progress, folder: RunFolder, ranks: Ranks) -> None:
+    save_policy(folder.policy, now.best_weights, ranks)
+    selected = {"step": now.best_step, "dev_return": now.best_return}
+    ranks.on_leader(partial(folder.update, step=now.step, selected=selected))
 
 
 def _under(group: str, metrics: Metrics) -> Metrics:

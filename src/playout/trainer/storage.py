@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from playout.core.backend import CPU, Backend, is_sharded, whole
 from playout.core.types import State
 from playout.errors import InputError, NonFiniteError
-from playout.io.files import atomic
+from playout.io.files import atomic, file_hash
 from playout.io.folder import RunFolder
 from playout.io.terminal import logger
 from playout.io.version import FORMATS, check_format
+from playout.parallel.ranks import Ranks
 
 log = logger(__name__)
 
@@ -30,17 +35,11 @@ def save_state(path: Path, kind: str, state: State) -> None:
     """Store each tensor under its path in `state`, and all else as JSON in the file's metadata."""
     tensors: dict[str, Tensor] = {}
 
-    def split(value: Any, name: str) -> Any:
-        if isinstance(value, Tensor):
-            tensors[name] = value.detach().to("cpu", copy=True).contiguous()
-            return {"$tensor": name}
-        if isinstance(value, dict):
-            return {key: split(item, f"{name}/{key}".lstrip("/")) for key, item in value.items()}
-        if isinstance(value, list):
-            return [split(item, f"{name}/{index}") for index, item in enumerate(value)]
-        return value
+    def take_out(tensor: Tensor, name: str) -> Any:
+        tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        return {"$tensor": name}
 
-    outline = split(state, "")
+    outline = _map_tensors(take_out, state)
     header = {"format": FORMATS[kind], "kind": kind, "state": outline, "sha256": _checksum(outline, tensors)}
     with atomic(path) as scratch:
         # One key, because several would be written in a random order. And not `save_file`,
@@ -48,7 +47,15 @@ def save_state(path: Path, kind: str, state: State) -> None:
         scratch.write_bytes(save(tensors, metadata={"playout": json.dumps(header)}))
 
 
-def load_state(path: Path, kind: str) -> State:
+def _map_tensors(change: Callable[[Tensor, str], Any], value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _map_tensors(change, x, f"{name}/{key}".lstrip("/")) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_map_tensors(change, x, f"{name}/{index}") for index, x in enumerate(value)]
+    return change(value, name) if isinstance(value, Tensor) else value
+
+
+def load_state(path: Path, kind: str, backend: Backend = CPU) -> State:
     try:
         with safe_open(path, framework="pt") as file:
             header = json.loads(file.metadata()["playout"])
@@ -60,6 +67,12 @@ def load_state(path: Path, kind: str) -> State:
     check_format(kind, header["format"], path)
     if header.get("sha256") != _checksum(header.get("state"), tensors):
         raise DamagedFileError(f"{path} is damaged (its checksum does not match)")
+    if hashes := header["state"].get("$shards"):
+        from playout.core.sharding import load_shards
+
+        if hashes != _hashes(folder := path.with_suffix(".shards"), backend.ranks):
+            raise DamagedFileError(f"{folder} is damaged (its checksums do not match)")
+        tensors |= load_shards(folder, backend)
     return json.loads(json.dumps(header["state"]), object_hook=lambda o: tensors.get(o.get("$tensor", ""), o))
 
 
@@ -72,12 +85,21 @@ def _checksum(outline: Any, tensors: dict[str, Tensor]) -> str:
 
 
 def copy_weights(policy: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in policy.state_dict().items()}
+    """On the CPU, unless they are sharded."""
+    weights = policy.state_dict().items()
+    return {name: x.clone() if is_sharded(x) else x.to("cpu", copy=True) for name, x in weights}
+
+
+def save_policy(path: Path, weights: dict[str, Tensor], ranks: Ranks) -> None:
+    """Every rank calls this, and the leader gathers the weights one by one."""
+    gathered = ((name, whole(weight)) for name, weight in weights.items())
+    kept = {name: weight.cpu() for name, weight in gathered if ranks.leads}
+    ranks.on_leader(partial(save_state, path, "policy", kept))
 
 
 def check_weights(policy: nn.Module) -> None:
     for name, parameter in policy.named_parameters():
-        if not parameter.isfinite().all():
+        if not whole(parameter).isfinite().all():
             raise NonFiniteError(f"the weights of {name} are not finite")
 
 
@@ -99,19 +121,53 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], source: Path) ->
         raise InputError(f"{source} does not fit the policy: {' '.join(str(error).split())}") from None
 
 
-def save_checkpoint(folder: Path, step: int, state: State) -> None:
+def save_checkpoint(folder: Path, step: int, state: State, backend: Backend) -> None:
+    """Every rank calls this. Sharded tensors go first, and the leader's file then vouches for them."""
     path = folder / f"step-{step:08d}.safetensors"
-    save_state(path, "checkpoint", state)
-    for old in [found for found in _checkpoints(folder) if found <= path][_KEPT:]:
-        old.unlink()
+    if backend.shard:
+        state = _without_shards(state, path.with_suffix(".shards"), backend.ranks)
+
+    def write() -> None:
+        save_state(path, "checkpoint", state)
+        for old in [found for found in _checkpoints(folder) if found <= path][_KEPT:]:
+            old.unlink()
+        for shards in folder.glob("step-*.shards"):
+            if not shards.with_suffix(path.suffix).exists():
+                shutil.rmtree(shards)
+
+    backend.ranks.on_leader(write)
 
 
-def load_checkpoint(folder: Path) -> State | None:
+def _without_shards(state: State, folder: Path, ranks: Ranks) -> State:
+    """What is left of `state` once the ranks have written its sharded tensors to `folder`."""
+    from playout.core.sharding import save_shards
+
+    shards: dict[str, Tensor] = {}
+
+    def take_out(tensor: Tensor, name: str) -> Any:
+        if not is_sharded(tensor):
+            return tensor
+        shards[name] = tensor.detach()
+        return {"$tensor": name}
+
+    state = _map_tensors(take_out, state)
+    ranks.on_leader(partial(shutil.rmtree, folder, ignore_errors=True))
+    save_shards(folder, shards)
+    return state | {"$shards": _hashes(folder, ranks)}
+
+
+def _hashes(folder: Path, ranks: Ranks) -> dict[str, str]:
+    files = ranks.on_leader(lambda: sorted(folder.glob("*.safetensors")))
+    own = {file.name: file_hash(file) for file in files[ranks.share(len(files))]}
+    return {name: digest for each in ranks.gather(own) for name, digest in each.items()}
+
+
+def load_checkpoint(folder: Path, backend: Backend = CPU) -> State | None:
     """The newest checkpoint that is whole, or None if there has never been one."""
     paths = _checkpoints(folder)
     for path in paths:
         try:
-            state = load_state(path, "checkpoint")
+            state = load_state(path, "checkpoint", backend)
             return _from_version_1(state) if "learner" in state else state
         except DamagedFileError as error:
             if path == paths[-1]:

@@ -141,8 +141,8 @@ def test_a_run_that_dies_after_every_checkpoint_of_every_phase_ends_as_an_unbrok
     playout.train(config, "whole")
     save, deaths = loop.save_checkpoint, 0
 
-    def save_and_die(folder, step, state):
-        save(folder, step, state)
+    def save_and_die(folder, step, *rest):
+        save(folder, step, *rest)
         if step:
             raise MemoryError
 

@@ -253,10 +253,10 @@ def test_a_run_that_dies_in_any_phase_resumes_without_its_log_to_the_same_rerank
     playout.train(config, "unbroken")
     save = loop.save_checkpoint
 
-    def dying(folder, step, state):
+    def dying(folder, step, *rest):
         if (folder.parent.name, step) == (stop, 4):
             raise KeyboardInterrupt
-        save(folder, step, state)
+        save(folder, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(loop, "save_checkpoint", dying)

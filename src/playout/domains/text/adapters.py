@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from playout.core.backend import is_sharded, whole
 from playout.domains.text.layers import Exclusive, M, extend, twin
 from playout.errors import InputError, require_extra
 
@@ -71,11 +72,17 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 layer
             )
     for name, weight in weights:
-        merged = weight.detach().clone() if weight.requires_grad else weight.detach()
+        merged = whole(weight.detach().clone() if weight.requires_grad else weight.detach())
         for layer in adapters[weight]:
             with torch.no_grad():
-                merged = layer.get_delta_weight(_ADAPTER).add_(merged)
+                merged = _gathered(layer).get_delta_weight(_ADAPTER).add_(merged)
         yield name.replace(".base_layer", ""), merged
+
+
+def _gathered(layer: Any) -> Any:
+    """With its adapter whole, if that is sharded."""
+    factors = [x for x in (*layer.lora_A.parameters(), *layer.lora_B.parameters()) if is_sharded(x)]
+    return twin(layer, [(x, nn.Parameter(whole(x))) for x in factors]) if factors else layer
 
 
 def _adapted_layers(module: nn.Module) -> list[Any]:

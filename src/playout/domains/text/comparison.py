@@ -38,11 +38,13 @@ class Comparison:
 
         KL up to a target is free: β was steered to allow it, perhaps to far below where it began.
         """
-        setup = replace(self.setup, metrics=lambda episodes: {"kl": self._divergence(episodes)[0]})
+        reference, rollout = self.tuned.reference, self.tuned.sampler()
+        setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
         request = self._bounded(
             EvalConfig(seed=self.config.seed, nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES))
         )
-        found = self.workspace.validator(setup, self.choose, self.tuned.sampler, **vars(request)).evaluate()
+        with self.tuned.whole_reference():
+            found = self.workspace.validator(setup, self.choose, lambda: rollout, **vars(request)).evaluate()
         cost = (self.config.kl_coef or 0) * max(found.metrics["kl"] - (self.config.kl_target or 0), 0)
         interval = found.ci95 and (found.ci95[0] - cost, found.ci95[1] - cost)
         metrics = {"reward": found.mean_return, "kl": found.metrics["kl"]}
@@ -81,7 +83,7 @@ class Comparison:
                 figures["judge_probability"] = judge.probabilities(figures["judge"])
         return columns | {name: values.tolist() for name, values in figures.items()}
 
-    def _divergence(self, episodes: Episodes, initial: bool = False) -> tuple[Tensor, Tensor]:
+    def _divergence(self, episodes: Episodes, initial: bool) -> tuple[Tensor, Tensor]:
         """log π − log ρ and −log ρ of each response, at the temperature it was drawn at, or 1 if greedy."""
         played = episodes.logprobs
         if not played.any():

@@ -114,6 +114,8 @@ class TextConfig(LearnConfig, RunConfig):
     max_batch_tokens: Count | None = None
     """The most tokens in a training pass. By default, it follows from the free memory."""
     dtype: Dtype = "auto"
+    shard: bool = False
+    """Under torchrun, divide the weights and the optimiser's state among the ranks, with FSDP2."""
     kl_horizon: Count | None = None
     """The episodes in which the KL cost may change by a fifth."""
     value_weight: NonNegative | None = None

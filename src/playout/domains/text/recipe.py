@@ -93,6 +93,10 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
 
     def start() -> Learner:
         assert config.kl_horizon is not None, "the config is resolved"
+        if workspace.backend.shard:
+            tuned.shard()
+        elif config.shard:
+            log.warning("there is one rank, so nothing is sharded; torchrun starts several")
         optimizer = optimizer_of(
             config,
             workspace,

@@ -1,6 +1,8 @@
 """The policy of a text run: made ready to learn, read back, and saved for use without Playout."""
 
+import math
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +13,7 @@ from transformers import PreTrainedModel
 from playout.core.backend import CPU, Backend, seeded_globals
 from playout.domains.text.adapters import Adapters, store_only_what_learns, unadapted
 from playout.domains.text.config import TextConfig
+from playout.domains.text.layers import blocks
 from playout.domains.text.models import Pretrained, end_tokens, saving
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import PromptFormat
@@ -49,6 +52,25 @@ class TunedModel:
     @cached_property
     def reference_sampler(self) -> BuiltInSampler:
         return BuiltInSampler(self.reference)
+
+    def shard(self) -> None:
+        """Every rank calls this. The sampler works on a whole copy, so it comes first."""
+        from playout.core.sharding import shard
+
+        self.sampler.has_room = True
+        for policy in (self.reference, self.policy):
+            # With LongRoPE, how often a block runs depends on the texts, which differ between ranks.
+            shard(
+                policy, blocks(policy.model) if policy.network.rope_switch == math.inf else [], self.backend
+            )
+
+    def whole_reference(self) -> AbstractContextManager[None]:
+        """Within it, each rank may use the reference model on its own."""
+        if not self.backend.shard:
+            return nullcontext()
+        from playout.core.sharding import unsharded
+
+        return unsharded(self.reference)
 
     def _policy(self, model: PreTrainedModel, **options: bool) -> LanguagePolicy:
         config = self.config
