@@ -4,15 +4,61 @@ Shapes: B sequences, L source tokens, T target steps, H units, A target tokens.
 Source tokens count from 1, and 0 pads them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from playout.nn.gru import GRU
+_SHUT = 1e4
+"""Added to the update gate's logit, this carries the state over unchanged."""
+_OPTIONS: dict[str, Any] = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "train": True}
+_OPTIONS |= {"bidirectional": False, "batch_first": True}
 
 
-class Reading(NamedTuple):
+class GRU(nn.Module):
+    """Torch's GRU, under the names and in the order that runs store its weights. `inputs` may be 0."""
+
+    def __init__(self, inputs: int, width: int, directions: int = 1) -> None:
+        super().__init__()
+
+        def uniform(rows: int, columns: int) -> nn.Parameter:
+            return nn.Parameter((2 * torch.rand(directions, rows, columns) - 1) / width**0.5)
+
+        # The columns are for the state, then for the input, and last the bias.
+        self.gates = uniform(2 * width, width + inputs + 1)
+        self.recall = uniform(width, width + 1)
+        self.drive = uniform(width, inputs + 1)
+
+    def forward(self, inputs: Tensor, state: Tensor, valid: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The states [B, T, D·H] and the last ones [D, B, H], from `inputs` [B, T, E] and `state` [D, B, H].
+
+        A step that is not `valid` [B, T] leaves the state as it was, which is quicker than packing.
+        Two directions run as one GRU of twice the width, which halves the number of operations.
+        """
+        directions, _, width = state.shape
+        inputs = pad(inputs, (1, 0)) if valid is None else torch.cat([~valid[..., None], inputs], 2)
+        if directions == 2:
+            inputs = torch.cat([inputs, inputs.flip(1)], 2)
+        with torch.backends.cudnn.flags(enabled=False):  # which wants the weights in its own layout
+            states, last = torch.gru(inputs, torch.cat([*state], 1)[None], self._weights(), **_OPTIONS)
+        if directions == 2:
+            states = torch.cat([states[..., :width], states[..., width:].flip(1)], 2)
+        return states, torch.stack(last[0].split(width, 1))
+
+    def _weights(self) -> list[Tensor]:
+        """As `nn.GRU` has them. Each gate's matrix is block diagonal, with a block for each direction."""
+        directions, width, _ = self.recall.shape
+        shut = pad(self.gates.new_full((directions, width, 1), _SHUT), (0, 0, width, width))
+        given = torch.cat([shut, torch.cat([self.gates[..., width:], self.drive], 1)], 2)
+        kept = torch.cat([pad(self.gates[..., :width], (0, 1)), self.recall], 1)
+        by_gate = [each.unflatten(1, (3, width)).transpose(0, 1) for each in (given, kept)]
+        blocks = torch.eye(directions).to(shut)[:, None, :, None]
+        matrices = [(each[..., None, :-1] * blocks).flatten(3).flatten(0, 2) for each in by_gate]
+        return matrices + [each[..., -1].flatten() for each in by_gate]
+
+
+class Memory(NamedTuple):
     """What the decoder knows: the encoded source, and its own state."""
 
     keys: Tensor
@@ -44,43 +90,29 @@ class Seq2Seq(nn.Module):
         self.feed = nn.Embedding(targets + 1, embedding) if autoregressive else None
         self.own_vote = nn.Linear(width, targets, bias=False) if autoregressive else None
 
-    def encode(self, source: Tensor) -> Reading:
+    def encode(self, source: Tensor) -> Memory:
         """`source` is [B, L]."""
-        valid, width = source.T > 0, self.bridge.out_features
-        embedded = _look_up(self.embed, source)
-        start = embedded.new_zeros(2, width, len(source))
-        both = self.encoder(_both_ways(embedded), start, _both_ways(valid))
-        forward, backward = both.unbind(1)
-        known = torch.cat([forward, backward.flip(0), embedded], 1).permute(2, 0, 1)
-        keys, votes = self.key_and_vote(known).tensor_split([width], 2)
-        padding = torch.where(valid.T, 0, -torch.inf).to(keys.dtype)[..., None]
-        return Reading(keys, votes, padding, self.bridge(both[-1].flatten(0, 1).T).tanh())
+        valid, width, embedded = source > 0, self.bridge.out_features, self.embed(source)
+        states, last = self.encoder(embedded, embedded.new_zeros(2, len(source), width), valid)
+        keys, votes = self.key_and_vote(torch.cat([states, embedded], 2)).tensor_split([width], 2)
+        padding = torch.where(valid, 0, -torch.inf).to(keys.dtype)[..., None]
+        return Memory(keys, votes, padding, self.bridge(torch.cat([*last], 1)).tanh())
 
-    def decode(self, reading: Reading, previous: Tensor) -> tuple[Tensor, Reading]:
-        """The logits of the next T steps, [B, T, A], and the reading after them.
+    def decode(self, memory: Memory, previous: Tensor) -> tuple[Tensor, Memory]:
+        """The logits of the next T steps, [B, T, A], and the memory after them.
 
         `previous` [B, T] holds the token before each step, and -1 before the first.
         A decoder that is not autoregressive uses only its shape.
         """
-        nothing = reading.state.new_empty(previous.shape[1], 0, len(previous))
-        inputs = nothing if self.feed is None else _look_up(self.feed, previous + 1)
-        states = self.decoder(inputs[:, None], reading.state.T[None]).squeeze(1).permute(2, 0, 1).contiguous()
-        attention = torch.baddbmm(reading.padding, reading.keys, states.mT).softmax(1)
-        logits = attention.mT @ reading.votes
+        inputs = memory.state.new_empty(*previous.shape, 0) if self.feed is None else self.feed(previous + 1)
+        states, _ = self.decoder(inputs, memory.state[None])
+        attention = torch.baddbmm(memory.padding, memory.keys, states.mT).softmax(1)
+        logits = attention.mT @ memory.votes
         if self.own_vote is not None:
             logits = logits + self.own_vote(states)
-        return logits, reading._replace(state=states[:, -1])
+        return logits, memory._replace(state=states[:, -1])
 
 
 def shifted(targets: Tensor) -> Tensor:
     """The token before each of `targets` [B, T], as `decode` takes them."""
-    return nn.functional.pad(targets[:, :-1], (1, 0), value=-1)
-
-
-def _look_up(table: nn.Embedding, tokens: Tensor) -> Tensor:
-    """[B, T] to [T, E, B]. Along this axis the gradient is several times faster than `nn.Embedding`'s."""
-    return table.weight.T.index_select(1, tokens.T.flatten()).unflatten(1, tokens.T.shape).transpose(0, 1)
-
-
-def _both_ways(steps: Tensor) -> Tensor:
-    return torch.stack([steps, steps.flip(0)], 1)
+    return pad(targets[:, :-1], (1, 0), value=-1)

@@ -10,7 +10,7 @@ from playout.core.batch import take
 from playout.core.buffers import Solution
 from playout.core.types import Episodes, Output, Scores, Step
 from playout.domains.custom.cases import Case, Rules
-from playout.nn.seq2seq import Reading, Seq2Seq
+from playout.nn.seq2seq import Memory, Seq2Seq
 
 
 class Cases(NamedTuple):
@@ -69,16 +69,16 @@ class WritingPolicy(nn.Module):
             bytes.fromhex(lexicon),
         )
 
-    def begin(self, problems: Cases) -> Reading:
+    def begin(self, problems: Cases) -> Memory:
         return self.network.encode(problems.context[:, : int((problems.context > 0).sum(1).max())])
 
-    def step(self, reading: Reading, last: Tensor) -> tuple[Output, Reading]:
-        logits, reading = self.network.decode(reading, last[:, None])
-        return Output(logits[:, 0]), reading
+    def step(self, memory: Memory, last: Tensor) -> tuple[Output, Memory]:
+        logits, memory = self.network.decode(memory, last[:, None])
+        return Output(logits[:, 0]), memory
 
     def score(self, episodes: Episodes) -> Scores:
-        reading = take(self.begin(episodes.problems), episodes.problem)
-        return Scores.from_logits(self.network.decode(reading, episodes.obs)[0], episodes)
+        memory = take(self.begin(episodes.problems), episodes.problem)
+        return Scores.from_logits(self.network.decode(memory, episodes.obs)[0], episodes)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([*self.lexicon], dtype=torch.uint8, device="cpu")

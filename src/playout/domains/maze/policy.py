@@ -9,8 +9,7 @@ from playout.core.choose import log_probabilities
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.maze.maze import MOVES
 from playout.domains.maze.task import Mazes
-from playout.nn.gru import GRU
-from playout.nn.seq2seq import Seq2Seq
+from playout.nn.seq2seq import GRU, Seq2Seq
 
 
 class BlindPolicy(nn.Module, ABC):
@@ -103,8 +102,11 @@ class GRUPolicy(BlindPolicy):
         self.network = Seq2Seq(tokens, len(MOVES), width, autoregressive=False)
 
     def plan(self, instruction: Tensor, steps: int) -> Tensor:
-        reading = self.network.encode(instruction)
-        return self.network.decode(reading, instruction.new_empty(len(instruction), steps))[0]
+        distinct, row = instruction.unique(dim=0, return_inverse=True)
+        logits, _ = self.network.decode(
+            self.network.encode(distinct), distinct.new_empty(len(distinct), steps)
+        )
+        return logits.index_select(0, row)
 
 
 class OriginalPolicy(BlindPolicy):
@@ -122,15 +124,15 @@ class OriginalPolicy(BlindPolicy):
         self.decoder, self.head = nn.GRUCell(width, width), nn.Linear(width, len(MOVES))
 
     def plan(self, instruction: Tensor, steps: int) -> Tensor:
-        valid, embedded = instruction > 0, self.embed(instruction).permute(1, 2, 0)[:, None]
-        start = embedded.new_zeros(1, self.key.in_features, len(instruction))
-        encoded = self.encoder(embedded, start, valid.T[:, None]).squeeze(1).permute(2, 0, 1).contiguous()
+        distinct, row = instruction.unique(dim=0, return_inverse=True)
+        valid, embedded = distinct > 0, self.embed(distinct)
+        encoded, _ = self.encoder(embedded, embedded.new_zeros(1, len(valid), self.key.in_features), valid)
         keys, states = self.key(encoded), [encoded[:, -1]]
         for _ in range(steps):
             logits = self.attend((keys + self.query(states[-1])[:, None]).tanh())
             attention = logits.masked_fill(~valid[..., None], -torch.inf).softmax(1)
             states.append(self.decoder((attention * encoded).sum(1)))
-        return self.head(torch.stack(states[1:], 1))
+        return self.head(torch.stack(states[1:], 1)).index_select(0, row)
 
 
 NETWORKS = {
