@@ -17,9 +17,8 @@ from playout.domains.text.findings import reward_pictures, reward_verdict
 from playout.domains.text.labels import Label
 from playout.report.charts import Axis
 from playout.report.comparison import pools, seeds_row
-from playout.report.learning import pooled
+from playout.report.page import conclusion, pooled
 from playout.report.records import History, Record
-from playout.report.single import judgement
 from playout.trainer.config import EvalConfig
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.findings import Estimate, Verdict, read_findings, split_of
@@ -84,7 +83,7 @@ def test_a_difference_has_newcombes_interval():
 def test_a_gain_is_claimed_only_if_its_interval_and_the_domain_allow(interval, doubt, look):
     any_figure, gain = Estimate("", 0), Estimate("", 2, interval)
     verdict = Verdict(measure="", cases="", result=any_figure, baseline=any_figure, gain=gain, doubt=doubt)
-    assert judgement(verdict)[1] == look
+    assert conclusion(verdict)[1] == look
 
 
 @pytest.mark.parametrize(("length", "baseline"), [(0.6, "length alone"), (0.3, "chance")])

@@ -7,7 +7,8 @@ from pathlib import Path
 from playout.errors import InputError
 from playout.io.files import write_text, writing_to
 from playout.io.folder import RunFolder
-from playout.report.page import page
+from playout.report.comparison import comparison_page
+from playout.report.page import run_page
 from playout.report.records import Record, read_record
 
 
@@ -24,7 +25,8 @@ def write_report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | No
         out = RunFolder(paths[0]).report if len(paths) == 1 and paths[0].is_dir() else "report.html"
     if (target := Path(out)).suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{target}: expected the name of a file that ends in .html")
-    text = page([_read(path, name) for path, name in zip(paths, _names(paths), strict=True)])
+    records = [_read(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    text = run_page(records[0]) if len(records) == 1 else comparison_page(records)
     with writing_to(target):
         write_text(target, text)
     return target

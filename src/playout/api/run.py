@@ -19,7 +19,7 @@ from playout.io.files import write_text
 from playout.io.folder import RunFolder, draft_run, publish
 from playout.io.settings import check_values
 from playout.parallel.ranks import ALONE, Ranks
-from playout.report.page import page
+from playout.report.page import run_page
 from playout.report.records import read_record
 from playout.trainer.config import EvalConfig, RunConfig, RunPlayConfig, SampleConfig
 from playout.trainer.evaluation import Evaluation
@@ -105,7 +105,7 @@ class Run:
         verdict = replace(verdict, split=recipe.split(), notes=verdict.notes + notes)
         write_findings(folder, Findings(verdict, pictures))  # first, since a result vouches for them
         folder.update(result=result._as_dict())
-        write_text(folder.report, page([read_record(folder, folder.path.resolve().name)]))
+        write_text(folder.report, run_page(read_record(folder, folder.path.resolve().name)))
         folder.update(status="finished")
 
     @property

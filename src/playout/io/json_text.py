@@ -94,7 +94,10 @@ def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 class _Array:
-    """The values of an array, parsed one at a time, so that the limits apply to each and not to the file."""
+    """The values of an array, parsed one at a time, so that the limits apply to each and not to the file.
+
+    ijson cannot do this: it refuses the NaN that Python writes, and its errors name no line.
+    """
 
     def __init__(self, path: Path, file: IO[str]) -> None:
         self.path, self.file = path, file

@@ -1,10 +1,13 @@
-"""What the commands print: progress and notes on stderr, and figures in words."""
+"""The terminal: progress and notes on stderr, figures in words, and Ctrl-C between steps of work."""
 
 import logging
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 from playout.errors import printable
 
@@ -84,3 +87,23 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
         f"{side}{max(map(len, cells))}" for side, cells in zip(sides, zip(*rows, strict=True), strict=True)
     ]
     return "\n".join("  ".join(map(format, row, forms)).rstrip() for row in rows)
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C or SIGTERM into an event to poll. A second raises KeyboardInterrupt at once."""
+    asked = threading.Event()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

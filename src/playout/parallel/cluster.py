@@ -1,27 +1,39 @@
-"""Shards on a Dask cluster. Dask itself gives the shards of a worker that dies to another."""
+"""Shards on a Dask cluster. Dask itself gives the shards of a worker that dies to another.
 
+A worker cannot see our disk, so its work is a pickle that carries the files which it names. Two kinds of
+object name files. One is a `RunFolder`. The other is a config, whose `_files()` lists the fields that may
+hold a path or the name of code. What describes this machine has `_reduce_for_cluster()`, like `__reduce__`.
+"""
+
+import io
 import itertools
 import logging
 import math
+import pickle
 import secrets
+import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
 import distributed
 from distributed.client import ClosedClientError
 
 from playout.errors import InputError, PlayoutError
+from playout.io.folder import RunFolder
+from playout.io.objects import names_object
 from playout.io.terminal import logger
 from playout.io.version import __version__
-from playout.parallel.executors import Work
-from playout.parallel.parcels import pack, unpack
+from playout.parallel.pool import Work
 
 log = logger(__name__)
 
@@ -29,6 +41,7 @@ _RECOUNT = 5.0
 """Seconds between counts of the workers, which come and go."""
 _KEPT = 2
 """How many jobs a worker keeps unpacked."""
+_home: ContextVar[Path] = ContextVar("home")
 
 
 class Cluster:
@@ -145,3 +158,73 @@ def run_shard(version: str, job: str, shared: bool, packed: bytes, shard: bytes,
         if (thread := 0 if shared else threading.get_ident()) not in copies:
             copies[thread] = unpack(packed, Path(home.name))
     return copies[thread](unpack(shard, Path(home.name)), seed)
+
+
+class _Parcel(NamedTuple):
+    name: str
+    files: dict[str, bytes]
+    """By their paths from the folder that holds `name`."""
+
+    @classmethod
+    def of(cls, path: Path) -> "_Parcel":
+        path, run = path.absolute(), RunFolder(path.absolute())
+        found = run.essentials() if run.manifest.exists() else [path, *path.rglob("*")]
+        files = {file.relative_to(path.parent): file for file in found if file.is_file()}
+        return cls(
+            path.name,
+            {at.as_posix(): file.read_bytes() for at, file in files.items() if ".git" not in at.parts},
+        )
+
+    def unpack(self) -> Path:
+        place = Path(tempfile.mkdtemp(dir=_home.get()))
+        for name, content in self.files.items():
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            (place / name).write_bytes(content)
+        return place / self.name
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, RunFolder):
+            return _folder, (_Parcel.of(thing.path),)
+        if is_dataclass(thing) and not isinstance(thing, type) and hasattr(thing, "_files"):
+            local = {key: found for key in thing._files() if (found := _local(getattr(thing, key)))}
+            return _config, (type(thing), vars(thing), local)
+        if hasattr(type(thing), "_reduce_for_cluster"):
+            return thing._reduce_for_cluster()
+        return super().reducer_override(thing)
+
+
+def _local(value: str | Path | None) -> tuple[_Parcel, str] | None:
+    """The file or folder that a setting names, if it is one here, and what follows its path."""
+    if value and Path(value).exists():
+        return _Parcel.of(Path(value)), ""
+    if isinstance(value, str) and names_object(value):
+        source, _, name = value.rpartition(":")
+        if (file := Path(source.removesuffix(".py") + ".py")).is_file():
+            return _Parcel.of(file), f":{name}"
+    return None
+
+
+def _folder(parcel: _Parcel) -> RunFolder:
+    return RunFolder(parcel.unpack())
+
+
+def _config(kind: type, values: dict[str, Any], local: dict[str, tuple[_Parcel, str]]) -> Any:
+    moved = {key: type(values[key])(f"{parcel.unpack()}{rest}") for key, (parcel, rest) in local.items()}
+    return replace(kind(**values), **moved)
+
+
+def pack(thing: object) -> bytes:
+    buffer = io.BytesIO()
+    _Packer(buffer).dump(thing)
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes, home: Path) -> Any:
+    """Its files are written under `home`. Like any pickle, it must come from someone who is trusted."""
+    token = _home.set(home)
+    try:
+        return pickle.loads(packed)
+    finally:
+        _home.reset(token)

@@ -13,8 +13,7 @@ from playout.errors import InputError
 from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.io.tables import write_table
 from playout.io.terminal import logger
-from playout.parallel.executors import Shard
-from playout.parallel.pool import Pool
+from playout.parallel.pool import Pool, Shard
 
 log = logger(__name__)
 

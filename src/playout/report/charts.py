@@ -1,18 +1,71 @@
-"""Charts with axes: lines with bands, points, and rows of bars or intervals.
+"""The elements of a page: figures, charts with axes, tables, boards and trees.
 
-Places are percentages of the chart's box, which is as wide as the page allows.
+Pages are built as trees of elements and never from strings, so users' text cannot become markup.
+Places in a chart are percentages of its box, which is as wide as the page allows.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 from xml.etree.ElementTree import Element
 
-from playout.report.markup import Content, Format, format_for, tag
-from playout.trainer.findings import Estimate, Pair
+from playout.errors import printable
+from playout.trainer.findings import Board, Diagram, Estimate, Pair
 
+Content: TypeAlias = "Element | str | Iterable[Content] | None"
+Format = Callable[[float], str]
 COLOURS = 8
 _LARGEST = 1e150  # a value beyond this is left out, as infinity is
+_NODE_PIXELS = 56
+
+
+def tag(name: str, /, *content: Content, **attributes: object) -> Element:
+    """`name` may end in classes, as in "p.note". An underscore in an attribute stands for a hyphen."""
+    name, *classes = name.split(".")
+    attributes |= {"class": " ".join(classes).strip() or None}
+    known = {key.replace("_", "-"): printable(str(x)) for key, x in attributes.items() if x is not None}
+    _fill(element := Element(name, known), content)
+    return element
+
+
+def _fill(element: Element, content: Content) -> None:
+    if isinstance(content, Element):
+        element.append(content)
+    elif isinstance(content, str):
+        if len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(content)
+        else:
+            element.text = (element.text or "") + printable(content)
+    elif content is not None:
+        for part in content:
+            _fill(element, part)
+
+
+def figure(title: str, caption: str, *content: Content, wide: bool = False) -> Element:
+    heading = tag("figcaption", tag("h3", title), tag("p", caption) if caption else None)
+    return tag("figure" + ".wide" * wide, heading, content)
+
+
+def section(title: str, *content: Content) -> Element:
+    return tag("section", tag("h2", title), content)
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def format_for(values: Iterable[float], percent: bool = False, *, signed: bool = False) -> Format:
+    """One way to write all of `values`, which gives the largest four digits."""
+    top = max((abs(x) for x in values if math.isfinite(x)), default=0) or 1
+    places = min(max(3 - math.floor(math.log10(top)), 0), 3 if top >= 0.1 else 9)
+    form = ".1%" if percent else f",.{places}f" if 1e-6 < top < 1e12 else ".3g"
+    return lambda x: f"{x:{'+' * signed}z{form}}".replace("-", "−")
+
+
+def plain(value: float) -> str:
+    """A figure on its own."""
+    whole = abs(value) < 1e12 and (value == round(value) or abs(value) >= 1000)
+    return f"{value:z{',.0f' if whole else '.4g'}}".replace("-", "−")
 
 
 class Axis:
@@ -176,3 +229,77 @@ def rows(entries: Sequence[Row], percent: bool = False, *, bars: bool = False) -
     return tag(
         "div.rows" + ".bars" * bars, map(line, entries), tag("div.row.scale", scale, aria_hidden="true")
     )
+
+
+def table(columns: Sequence[Content], body: Sequence[Sequence[str]], look: str) -> Element:
+    labels = [column if isinstance(column, str) else None for column in columns]
+    lines = (
+        tag("tr", (tag("td", cell, data_label=label) for label, cell in zip(labels, row, strict=False)))
+        for row in body
+    )
+    head = tag("thead", tag("tr", (tag("th", column, scope="col") for column in columns)))
+    return tag("div.scroll", tag(f"table.{look}", head, tag("tbody", lines)))
+
+
+def board_figure(board: Board) -> Element:
+    height, width = len(board.cells), max(map(len, board.cells), default=0)
+
+    def squares(mark: str) -> str:
+        found = ((r, c) for r, row in enumerate(board.cells) for c, cell in enumerate(row) if cell == mark)
+        return "".join(f"M{c} {r}h1v1h-1z" for r, c in found)
+
+    def through(path: Sequence[Pair]) -> str:
+        return " ".join(f"{column + 0.5:g},{row + 0.5:g}" for row, column in path)
+
+    (first_row, first_column), (row, column) = board.path[0], board.path[-1]
+    lattice = [f"M0 {r}h{width}" for r in range(height)] + [f"M{c} 0v{height}" for c in range(width)]
+    cross = f"M{column + 0.25:g} {row + 0.25:g}l.5 .5m0 -.5l-.5 .5"
+    drawing = tag(
+        "svg",
+        tag("path.lattice", d="".join(lattice)),
+        tag("path.blocked", d=squares("#")),
+        tag("path.goal", d=squares("G")),
+        tag("polyline.meant", points=through(board.meant)) if board.meant else None,
+        tag("polyline.walk", points=through(board.path)),
+        tag("circle", cx=first_column + 0.5, cy=first_row + 0.5, r=0.28),
+        None if board.passed else tag("path.walk", d=cross),
+        viewBox=f"0 0 {width} {height}",
+        role="img",
+        aria_label=f"{board.title}: {board.caption}",
+    )
+    words = tag("p", tag("b", board.title), tag("small", board.caption))
+    return tag("div.board" + (".c0" if board.passed else ".failed"), drawing, words)
+
+
+def tree_figure(tree: Diagram) -> Element:
+    xs, ys = zip(*(node.place for node in tree.nodes), strict=True)
+    width, height = max(xs) - min(xs) + 1.1, max(ys) - min(ys) + 1.1
+
+    def at(place: Pair) -> Pair:
+        return round(100 * (place[0] - min(xs) + 0.55), 1), round(100 * (place[1] - min(ys) + 0.55), 1)
+
+    edges = "".join("M{} {}L{} {}".format(*at(n.place), *at(n.parent)) for n in tree.nodes if n.parent)
+    nodes = [
+        tag(
+            "g",
+            tag("circle.disc", r=38),
+            tag("circle.shade", r=38, fill_opacity=f"{node.shade:.2f}"),
+            tag("text" + ".light" * (node.shade > 0.75), node.label, y=8),
+            [tag("circle.badge", cx=31, cy=-31, r=16), tag("text.badge", node.badge, x=31, y=-24)]
+            if node.badge
+            else None,
+            transform="translate({} {})".format(*at(node.place)),
+        )
+        for node in tree.nodes
+    ]
+    drawing = tag(
+        "svg",
+        tag("path", d=edges),
+        nodes,
+        viewBox=f"0 0 {100 * width:.0f} {100 * height:.0f}",
+        style=f"max-width:{_NODE_PIXELS * width:.0f}px;min-width:{0.55 * _NODE_PIXELS * width:.0f}px",
+        role="img",
+        aria_label=f"{tree.title}: {tree.caption}",
+    )
+    words = tag("p", tag("b", tree.title), tag("small", tree.caption))
+    return tag("div.tree", tag("div.scroll", drawing), words)

@@ -9,12 +9,36 @@ import numpy as np
 
 from playout.core.intervals import mean_interval
 from playout.io.terminal import counted
-from playout.report.charts import Row, colour, legend, plot, rows
-from playout.report.learning import curves_of, phase_title, pooled, suggested
-from playout.report.markup import Content, capital, figure, format_for, section, tag
-from playout.report.pictures import draw, table
+from playout.report.charts import (
+    Content,
+    Row,
+    capital,
+    colour,
+    figure,
+    format_for,
+    legend,
+    plot,
+    rows,
+    section,
+    table,
+    tag,
+)
+from playout.report.page import (
+    conclusion,
+    contents,
+    curves_of,
+    document,
+    draw,
+    gallery,
+    heading,
+    notice,
+    pairs,
+    phase_title,
+    pooled,
+    scope,
+    suggested,
+)
 from playout.report.records import History, Record
-from playout.report.single import contents, gallery, heading, judgement, notice, pairs, scope
 from playout.trainer.findings import Curves, Estimate, Verdict
 
 _LONGEST_LABEL = 48
@@ -23,7 +47,7 @@ _CHIEF = ("env_id", "env", "task", "model", "log", "learner")
 
 
 @dataclass(frozen=True)
-class Pool:
+class SeedGroup:
     records: list[Record]
     label: str = ""
     colour: str = ""
@@ -47,21 +71,23 @@ class Pool:
         return self.records[0].settings | ({"seed": ", ".join(seeds)} if seeds else {})
 
 
-def comparison(records: Sequence[Record]) -> Content:
+def comparison_page(records: Sequence[Record]) -> str:
     kinds = {record.kind: [each for each in records if each.kind == record.kind] for record in records}
-    top = heading(f"{len(records)} runs compared", kinds)
+    title = f"{len(records)} runs"
+    top = heading(f"{title} compared", kinds)
     if len(kinds) == 1:
-        return [top, _part(pools(records))]
+        return document(title, top, _part(pools(records)))
     parts = [
         tag("article", tag("h2", kind), _part(pools(runs)))
         if len(runs) > 1
         else tag("article", tag("h2", f"{kind}: {runs[0].name}"), contents(runs[0]))
         for kind, runs in kinds.items()
     ]
-    return [top, tag("p.note", "Different kinds measure different things, so each kind stands apart."), parts]
+    note = tag("p.note", "Different kinds measure different things, so each kind stands apart.")
+    return document(title, top, note, parts)
 
 
-def pools(records: Sequence[Record]) -> list[Pool]:
+def pools(records: Sequence[Record]) -> list[SeedGroup]:
     """Each is named by the settings that set it apart or, if those will not do, by its first run."""
     groups: list[list[Record]] = []
     for record in records:
@@ -78,7 +104,7 @@ def pools(records: Sequence[Record]) -> list[Pool]:
     labels = [", ".join(f"{key} {group[0].settings.get(key, 'unset')}" for key in keys) for group in groups]
     if not keys or len({*labels}) < len(labels) or max(map(len, labels)) > _LONGEST_LABEL:
         labels = [group[0].name + f" and {len(group) - 1} more" * (len(group) > 1) for group in groups]
-    return [Pool(group, labels[n], colour(n)) for n, group in enumerate(groups)]
+    return [SeedGroup(group, labels[n], colour(n)) for n, group in enumerate(groups)]
 
 
 def _twins(one: Record, other: Record) -> bool:
@@ -92,7 +118,7 @@ def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
     return [key for key in keys if len({each.get(key) for each in settings}) > 1]
 
 
-def _part(pools: list[Pool]) -> Content:
+def _part(pools: list[SeedGroup]) -> Content:
     records = [record for pool in pools for record in pool.records]
     measures = dict.fromkeys(verdict.measure for pool in pools for verdict in pool.verdicts)
     folds = [
@@ -111,7 +137,7 @@ def _part(pools: list[Pool]) -> Content:
     ]
 
 
-def _verdicts(pools: list[Pool]) -> Element:
+def _verdicts(pools: list[SeedGroup]) -> Element:
     first, lines, baselines = pools[0].verdicts[0], [], {}
     for pool in pools:
         verdicts = pool.verdicts
@@ -120,9 +146,8 @@ def _verdicts(pools: list[Pool]) -> Element:
         note = " · ".join([*seeds, *dict.fromkeys(own)])
         lines.append(seeds_row([v.result for v in verdicts], pool.label, pool.colour, note, first.percent))
         if known := [verdict.baseline for verdict in verdicts if verdict.baseline]:
-            baselines[pool.label] = seeds_row(
-                known, f"baseline: {known[0].label}", "faint", "", first.percent
-            )
+            label = f"baseline: {known[0].label}"
+            baselines[pool.label] = seeds_row(known, label, "faint", "", first.percent)
     if len({row.estimate for row in baselines.values()}) == 1 and len(baselines) == len(pools):
         lines.append(baselines[pools[0].label])
     else:
@@ -131,9 +156,8 @@ def _verdicts(pools: list[Pool]) -> Element:
     if any(row.members for row in lines):
         words += " For pooled runs they are for the mean over seeds, and each ring is a seed."
     scopes = {scope(verdict) for pool in pools for verdict in pool.verdicts}
-    claim = tag(
-        "div.claim", tag("h2", capital(first.measure)), tag("p", scopes) if len(scopes) == 1 else None
-    )
+    shared = tag("p", scopes) if len(scopes) == 1 else None
+    claim = tag("div.claim", tag("h2", capital(first.measure)), shared)
     doubts = dict.fromkeys(verdict.doubt for pool in pools for verdict in pool.verdicts if verdict.doubt)
     return tag(
         "section.verdict", claim, rows(lines, first.percent), (tag("p.note", x) for x in (words, *doubts))
@@ -150,7 +174,7 @@ def seeds_row(estimates: list[Estimate], label: str, look: str, note: str, perce
     return Row(Estimate(label, fmean(values), interval), look, values, note)
 
 
-def _learning(pools: list[Pool]) -> Element | None:
+def _learning(pools: list[SeedGroup]) -> Element | None:
     if not (charts := list(_charts(pools))):
         return None
     banded = any(len(pool.records) > 1 for pool in pools)
@@ -159,7 +183,7 @@ def _learning(pools: list[Pool]) -> Element | None:
     return section("Learning", words if banded else None, key, tag("div.grid", charts))
 
 
-def _charts(pools: list[Pool]) -> Iterator[Element]:
+def _charts(pools: list[SeedGroup]) -> Iterator[Element]:
     """A chart for each line that the runs' own pages draw, apart from training's scatter."""
     records = sorted((record for pool in pools for record in pool.records), key=lambda x: not x.pictures)
     wanted: dict[tuple[str | None, str, str], tuple[str, Curves]] = {}
@@ -180,7 +204,7 @@ def _charts(pools: list[Pool]) -> Iterator[Element]:
             yield figure(title, "", plot(series, curves.against[0], percent=curves.percent, keyed=False))
 
 
-def _pictures(pools: list[Pool]) -> Element | None:
+def _pictures(pools: list[SeedGroup]) -> Element | None:
     """A row for each kind of picture, with one run of each pool in it."""
     abreast: dict[str, list[Element]] = {}
     for pool in pools:
@@ -192,7 +216,7 @@ def _pictures(pools: list[Pool]) -> Element | None:
     return section("Pictures", (tag("div.abreast", x) for x in abreast.values())) if abreast else None
 
 
-def _settings(pools: list[Pool]) -> Element | None:
+def _settings(pools: list[SeedGroup]) -> Element | None:
     settings = [pool.settings for pool in pools]
     keys = _differing(settings)
     if len(pools) == 1:
@@ -214,7 +238,7 @@ def _runs(records: list[Record]) -> Element:
             return [record.name, "–", "–", "Not finished", steps]
         form = format_for(values, verdict.percent)
         baseline = form(verdict.baseline.value) if verdict.baseline else "–"
-        return [record.name, form(verdict.result.value), baseline, judgement(verdict)[0], steps]
+        return [record.name, form(verdict.result.value), baseline, conclusion(verdict)[0], steps]
 
     return table(
         ["Run", "Result", "Baseline", "Verdict", "Training"], [*map(cells, records)], "settings.runs"

@@ -17,9 +17,8 @@ from playout.core.types import Metrics
 from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError, out_of_memory
 from playout.io.folder import RunFolder
 from playout.io.metrics import MetricsLog
-from playout.io.terminal import logger, progress
+from playout.io.terminal import deferred_interrupt, logger, progress
 from playout.parallel.ranks import Ranks
-from playout.parallel.signals import deferred_interrupt
 from playout.seeds import derive_seed
 from playout.trainer.config import RunConfig
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace

@@ -261,7 +261,7 @@ def test_a_fault_names_its_list_or_column(text, settings, message, read):
 
 
 def test_a_json_column_may_first_appear_late(shop, read, monkeypatch):
-    monkeypatch.setattr("playout.io.tables.read._RECORDS", 100)
+    monkeypatch.setattr("playout.io.tables.files._RECORDS", 100)
     rows = [row | ({"late": n / 2} if n > 300 else {}) for n, row in enumerate(shop.to_dicts())]
     Path("a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
     assert [n.gaps for n in read(name="a.jsonl.gz").schema.items.numbers if n.name == "late"] == [True]

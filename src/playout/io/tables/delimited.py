@@ -1,4 +1,4 @@
-"""Reading CSV and TSV, a block of lines at a time.
+"""CSV and TSV, as spreadsheets save and open them. They are read a block of lines at a time.
 
 The standard library's parser defines the result, because it reports the line of a fault and
 does not pad a short row in silence. A block that holds nothing but plain, full rows goes to
@@ -7,21 +7,22 @@ polars instead, which is many times faster.
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, compress, islice
 from operator import and_
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import polars as pl
 
-from playout.errors import InputError
+from playout.errors import InputError, brief
 from playout.io import limits
-from playout.io.tables.formulas import unguard, unguard_name
 from playout.io.tables.table import Table, column_key, column_keys
-from playout.io.tables.totals import without_totals
+from playout.io.terminal import logger
+
+log = logger(__name__)
 
 _BLOCK = 2**23  # characters
 _PREAMBLE = 20  # how many lines may stand above the header
@@ -32,6 +33,18 @@ _HEADER = 2**20  # how many characters of each are looked at
 _Rows = tuple[pl.DataFrame, Sequence[int]]
 """Cells, and the line on which each row starts."""
 
+_MOST_TOTALS = 4
+_LABEL = re.compile(
+    r"((grand |sub)?totals?|sum|average|avg|mean|count|totale?|totaal|summe|somme|suma"
+    r"|gesamt(ergebnis|summe)?|ergebnis|mittelwert|moyenne|promedio)\s*:?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[-+−]?[\d.,]+([eE][-+]?\d+)?")
+
+_FORMULA = r"('*[=+\-@\t\r])"
+_INNER = r"[,;\t][=+\-@]"
+_NEGATIVE = r"^-[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?$"
+
 
 def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iterator[Table]:
     def earlier() -> Iterator[Table]:
@@ -39,7 +52,7 @@ def read_delimited(path: Path, file: IO[str], kind: str, expect: Sequence[str]) 
         return (piece for piece, last in _blocks(path, file, kind, expect) if not last)
 
     for piece, last in _blocks(path, file, kind, expect):
-        yield without_totals(piece, earlier) if last else piece
+        yield _without_totals(piece, earlier) if last else piece
         if last:
             return
 
@@ -59,7 +72,7 @@ def _blocks(path: Path, file: IO[str], kind: str, expect: Sequence[str]) -> Iter
     cursor = _Cursor(path, _NO_DELIMITER if alone else delimiter, spaced, line=above + 1)
     [(line, names)] = cursor.split(list(islice(file, above, above + 1)), file)
     limits.COLUMNS.check(len(names), f"{path}, line {line}")
-    names = list(map(unguard_name, names))
+    names = list(map(_unguard_name, names))
     keys = column_keys(names, f"{path}, line {line}")
     # A column with no name is an index that a data frame wrote, or a trailing delimiter.
     kept = {index: key for index, key in enumerate(keys) if key}
@@ -133,7 +146,7 @@ class _Cursor:
                 places.append(line)
         columns = {kept[i]: column for i, column in enumerate(zip(*rows, strict=False)) if i in kept}
         frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
-        return unguard(frame.with_columns(pl.all().replace("", None))), places
+        return _unguard(frame.with_columns(pl.all().replace("", None))), places
 
     def plain_rows(self, block: list[str], width: int, kept: dict[int, str]) -> _Rows | None:
         """What `rows` would give, or None unless each line is a full row with nothing to unquote."""
@@ -148,7 +161,7 @@ class _Cursor:
         whole = pl.read_csv(source, separator=self.delimiter, quote_char=None, infer_schema=False)
         frame = pl.DataFrame({key: whole.to_series(index) for index, key in kept.items()})
         self.line += len(block)
-        return unguard(frame) if "'" in text else frame, range(self.line - len(block), self.line)
+        return _unguard(frame) if "'" in text else frame, range(self.line - len(block), self.line)
 
 
 def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[int, str]:
@@ -171,3 +184,104 @@ def _find_header(lines: list[str], kind: str, expect: Sequence[str]) -> tuple[in
         if names and not titled:
             return index, delimiter
     return candidates[0][:2] if candidates else (len(lines), delimiters[0])
+
+
+def _without_totals(last: Table, earlier: Callable[[], Iterable[Table]]) -> Table:
+    """`last`, the end of a file, less the totals and averages that people add below their data.
+
+    Such a row has a word like `Total` and numbers, of which one at least is its column's sum,
+    mean or count. Only if there is such a word is `earlier` called, for the rest of the file.
+    """
+    end = len(last)
+    while end > max(len(last) - _MOST_TOTALS, 0) and _label(last, end - 1):
+        end -= 1
+    for first in range(end, len(last)):
+        kept = replace(last, frame=last.frame[:first], places=last.places[:first])
+        figures = _figures(earlier(), kept)
+        if all(_sums_up(last, row, figures) for row in range(first, len(last))):
+            for row in range(first, len(last)):
+                log.warning("%s", last.error(row, f"left out the summary row {brief(_label(last, row))}"))
+            return kept
+    if end < len(last) and any(map(_is_number, last.frame.row(-1))):
+        label = brief(_label(last, -1))
+        log.warning(
+            "%s", last.error(-1, f"{label} is no sum or mean of the rows above, so it counts as a row")
+        )
+    return last
+
+
+def _is_number(cell: str | None) -> bool:
+    return bool(_NUMBER.fullmatch((cell or "").strip()))
+
+
+def _label(table: Table, row: int) -> str | None:
+    words = [cell.strip() for cell in table.frame.row(row) if cell and cell.strip() and not _is_number(cell)]
+    return words[0] if len(words) == 1 and _LABEL.fullmatch(words[0]) else None
+
+
+def _floats(table: Table, name: str) -> pl.Series:
+    try:
+        return table.floats(name, optional=True)
+    except InputError:  # which whoever uses the column will hear of
+        return pl.Series([None] * len(table), dtype=pl.Float64)
+
+
+def _figures(earlier: Iterable[Table], kept: Table) -> dict[str, tuple[float, int]]:
+    """Each column's sum, and its count of numbers."""
+    figures = dict.fromkeys(kept.frame.columns, (0.0, 0))
+    for pieces in (earlier, [kept]):
+        for piece in filter(len, pieces):
+            for name, (total, count) in figures.items():
+                values = _floats(piece, name)
+                figures[name] = total + float(values.sum()), count + values.count()
+    return figures
+
+
+def _sums_up(table: Table, row: int, figures: dict[str, tuple[float, int]]) -> bool:
+    label = (_label(table, row) or "").lower()
+    for name, cell in table.frame.row(row, named=True).items():
+        total, count = figures[name]
+        if count and _is_number(cell) and (value := _floats(table, name)[row]) is not None:
+            averages = label.startswith(("av", "m", "p"))
+            expected = count if label.startswith("count") else total / count if averages else total
+            decimals = len(re.split(r"[.,]", cell.strip() + ".")[1])
+            # It may be shown rounded, unless it is a whole number beside a label that could be a response.
+            if abs(value - expected) <= (0.51 * 10.0**-decimals if decimals else 0) + 1e-9 * abs(expected):
+                return True
+    return False
+
+
+def guard(frame: pl.DataFrame) -> pl.DataFrame:
+    """Keep text, the columns' names included, from becoming a formula when a spreadsheet opens it.
+
+    A cell that starts like a formula is written behind an apostrophe. So is one that already has apostrophes
+    there, which lets the reader undo the change exactly. A negative number is no formula, and stays a number.
+    """
+    return pl.DataFrame(
+        [_guarded(cells).alias(re.sub(f"^{_FORMULA}", r"'\1", cells.name)) for cells in frame]
+    )
+
+
+def _guarded(cells: pl.Series) -> pl.Series:
+    if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return cells
+    text = cells.alias("text").cast(pl.String)  # its own name could be a pattern to polars
+    return text.zip_with(
+        text.str.contains(_NEGATIVE).fill_null(True), text.str.replace(f"^{_FORMULA}", "'$1")
+    )
+
+
+def quoting(frame: pl.DataFrame) -> Literal["necessary", "non_numeric"]:
+    """Quotes for all text, if a spreadsheet that splits at any usual delimiter would find a formula."""
+    risky = any(re.search(_INNER, name) for name in frame.columns) or any(
+        cells.alias("text").str.contains(_INNER).any() for cells in frame if cells.dtype == pl.String
+    )
+    return "non_numeric" if risky else "necessary"
+
+
+def _unguard(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.with_columns(pl.col(pl.String).str.replace(f"^'{_FORMULA}", "$1"))
+
+
+def _unguard_name(name: str) -> str:
+    return re.sub(f"^'{_FORMULA}", r"\1", name)
