@@ -39,9 +39,9 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
 def _tune(config: TuneConfig, options: _Tune) -> None:
     import shlex
 
-    from playout.domains.inline.tuning import tune
+    from playout.domains.inline.tuning import autotune
 
-    sizes = tune(config, options.out, show_progress=True)
+    sizes = autotune(config, options.out, show_progress=True)
     use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"
     options.show({"out": str(options.out), **vars(sizes), **sizes.totals()}, f"Tuned: {sizes}\n{use}")
 

@@ -42,14 +42,14 @@ class _Rerank(Options):
 
 
 def _rerank(config: _RerankConfig, options: _Rerank) -> None:
-    from playout.domains.slate.serving import open_reranker, rerank_file
+    from playout.domains.slate.serving import load, rerank_file
     from playout.io.tables import check_destination, write_table
     from playout.io.tables.delimited import guard
     from playout.io.tables.files import flat
 
     out = options.out
     form = check_destination(out, options.candidates) if out else "jsonl" if options.json else "csv"
-    reranker = open_reranker(options.run, options.device)
+    reranker = load(options.run, device=options.device)
     rows = rerank_file(
         reranker,
         options.candidates,

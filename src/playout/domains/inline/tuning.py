@@ -47,7 +47,7 @@ class _Search(NamedTuple):
     resting: bool = False
 
 
-def tune(config: TuneConfig, out: Path, show_progress: bool = False) -> Sizes:
+def autotune(config: TuneConfig, out: Path, show_progress: bool = False) -> Sizes:
     corpus, network = Corpus.open(config.corpus), Network.load(config.policy)
     compiler = Compiler(corpus, config.timeout, config.workers, config.scheduler)
     _refuse_if_taken(out, corpus)

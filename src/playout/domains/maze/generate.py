@@ -1,5 +1,6 @@
 """Random mazes with their paths and instructions."""
 
+import os
 import random
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from playout.domains.maze.files import write_mazes
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Grid, Maze, default_limit, default_start, search_paths
 from playout.errors import InputError
 from playout.io.files import make_folder
+from playout.io.settings import checked
 from playout.seeds import derive_seed
 
 SPLITS = {"train": 240, "dev": 60, "test": 1000}
@@ -81,3 +83,8 @@ def write_splits(config: GenerateConfig, folder: Path) -> dict[str, Generated]:
     for split, made in splits.items():
         write_mazes(files[split], made.mazes)
     return splits
+
+
+def generate_mazes(config: GenerateConfig, out: str | os.PathLike[str]) -> dict[str, Path]:
+    """Do what `playout maze generate` does, and return the file of each split."""
+    return {split: Path(out, f"{split}.jsonl") for split in write_splits(checked(config), Path(out))}

@@ -1,18 +1,6 @@
 """Turn a click log into a list re-ranker, with an honest estimate of its lift."""
 
-import os
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from playout.domains.slate.config import SlateConfig, SlateOnlineConfig
-
-if TYPE_CHECKING:
-    from playout.domains.slate.serving import Reranker
-
-__all__ = ["SlateConfig", "SlateOnlineConfig", "load"]
-
-
-def load(path: str | os.PathLike[str], *, device: str = "cpu") -> "Reranker":
-    """The re-ranker of a finished run, from its folder or from a copy of `policy/reranker.safetensors`."""
-    from playout.domains.slate.serving import open_reranker
-
-    return open_reranker(path, device)
+# The names are in __init__.pyi, and load on first use: `--help` cannot wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

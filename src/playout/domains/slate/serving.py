@@ -212,8 +212,9 @@ def save_reranker(folder: RunFolder, schema: Schema, shape: Shape, networks: Net
     )
 
 
-def open_reranker(location: str | os.PathLike[str], device: str) -> Reranker:
-    path = Path(location)
+def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Reranker:
+    """The re-ranker of a finished run, from its folder or from a copy of `policy/reranker.safetensors`."""
+    path = Path(path)
     if not path.is_file():
         folder = RunFolder(path)
         if not (domain := folder.read()["domain"]).startswith("slate"):

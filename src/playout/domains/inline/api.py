@@ -1,0 +1,64 @@
+"""The commands `corpus` and `tune` as functions, which take their flags as keywords."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
+
+import polars as pl
+
+from playout.domains.inline.collecting import make_corpus
+from playout.domains.inline.config import CorpusConfig, TuneConfig
+from playout.domains.inline.tuning import autotune
+from playout.io.settings import check_values
+
+_Path = str | os.PathLike[str]
+
+
+class _Shared(TypedDict, total=False):
+    seed: int
+    timeout: float
+    workers: int
+
+
+class _CorpusSettings(_Shared, total=False):
+    flags: str
+    project: str | None
+    exclude: Sequence[str]
+    clang: str | None
+    split: Literal["auto", "project", "module"]
+    dev_share: float
+    test_share: float
+
+
+class _TuneSettings(_Shared, total=False):
+    minutes: float
+    rounds: int | None
+    policy: _Path | None
+    code_weight: float
+    scheduler: str | None
+
+
+def corpus(*sources: _Path, out: _Path, **settings: Unpack[_CorpusSettings]) -> pl.DataFrame:
+    """Make a corpus in the folder `out`, and return a row for each module.
+
+    The columns are `project`, `module`, `split`, and clang's own `decisions`, `text` and `code`.
+    """
+    config = CorpusConfig(**check_values(CorpusConfig, {"sources": sources, **settings}))
+    return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
+
+
+def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> pl.DataFrame:
+    """Search for decisions, store them in the folder `out`, and return a row for each project.
+
+    The columns are `project`, and in bytes `text`, `code`, `linked_text` and `linked_code`.
+    Each of those has a `default_…` beside it.
+    """
+    sizes = autotune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
+    modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)
+    totals = modules.agg(pl.col("default_text", "text", "default_code", "code").sum())
+    linked = dict.fromkeys(
+        ("default_linked_text", "linked_text", "default_linked_code", "linked_code"), pl.Int64
+    )
+    projects = pl.DataFrame(sizes.projects, {"project": pl.String, **linked})
+    return totals.join(projects, "project", "left", maintain_order="left")

@@ -1,0 +1,2 @@
+from .config import SlateConfig as SlateConfig, SlateOnlineConfig as SlateOnlineConfig
+from .serving import load as load
