@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from playout.domains.inline.collecting import make_corpus
 from playout.domains.inline.compiler.elf import Elf, Size
 from playout.domains.inline.config import CorpusConfig
+from playout.domains.inline.extraction import make_corpus
 
 WORK = Path(os.environ.get("INLINE_WORK", "runs/inline-benchmarks")).absolute()
 CC, CXX = "clang-22", "clang++-22"

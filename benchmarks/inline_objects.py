@@ -8,8 +8,7 @@ from pathlib import Path
 from _inline import CC, LAUNCHER, WORKERS, Project, call, changes, size, source
 from _timing import print_table
 
-from playout.domains.inline.compiler.channel import echo
-from playout.domains.inline.compiler.clang import probe
+from playout.domains.inline.compiler.clang import echo, probe
 from playout.domains.inline.compiler.elf import Size
 
 STB = "image image_write image_resize truetype ds dxt rect_pack sprintf perlin hexwave vorbis"

@@ -12,19 +12,17 @@ from _inline import TRAINING, corpus
 from _timing import median_seconds, print_table
 
 from playout.algorithms.es import ES, Population
-from playout.domains.inline.compiling import Compiler
-from playout.domains.inline.modules import Corpus
-from playout.domains.inline.training.learners import Savings
-from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
-from playout.domains.inline.training.practice import Practice
+from playout.domains.inline.environment import InliningEnv
+from playout.domains.inline.modules import CompilePool, Corpus
+from playout.domains.inline.policy import DESIGNS, InlinePolicy, SizeObjective
 
 CORES = os.sched_getaffinity(0)
 
 
 def evaluate(
-    objective: Savings, population: Population, cores: set[int], results: list[torch.Tensor]
+    objective: SizeObjective, population: Population, cores: set[int], results: list[torch.Tensor]
 ) -> None:
-    objective.practice.cache.clear()
+    objective.env.cache.clear()
     os.sched_setaffinity(0, cores)
     results.append(objective(population.vectors, population.seeds))
     os.sched_setaffinity(0, CORES)
@@ -36,14 +34,14 @@ if __name__ == "__main__":
     modules = [module for module in leveldb.modules if module.decisions]
     policy, contenders, results = InlinePolicy(DESIGNS["compact"]), {}, []
     population = ES(policy, share_seed=False, relative_noise=True).ask(seed=0)
-    with Compiler(leveldb, 300, 2, None) as two:
-        practice = Practice(two, modules, policy.network(), code_weight=1.0, seed=0)
-        policy.calibrate(practice.heuristic.values)
-        alone = copy.copy(practice)
-        alone.compiler = Compiler(leveldb, 300, 1, None)
-        ways = {"1": (alone, CORES), "1, on one core": (alone, {min(CORES)}), "2": (practice, CORES)}
+    with CompilePool(leveldb, 300, 2, None) as two:
+        env = InliningEnv(two, modules, policy.network(), code_weight=1.0, seed=0)
+        policy.calibrate(env.heuristic.values)
+        alone = copy.copy(env)
+        alone.compiler = CompilePool(leveldb, 300, 1, None)
+        ways = {"1": (alone, CORES), "1, on one core": (alone, {min(CORES)}), "2": (env, CORES)}
         for name, (each, cores) in ways.items():
-            contenders[name] = partial(evaluate, Savings(policy, each, 1), population, cores, results)
+            contenders[name] = partial(evaluate, SizeObjective(policy, each, 1), population, cores, results)
         seconds = median_seconds(contenders, repeats=3)
     assert all(torch.equal(each, results[0]) for each in results)
     rows = [[name, f"{took:.2f}", f"{took / seconds['2']:.2f}×"] for name, took in seconds.items()]

@@ -14,8 +14,7 @@ from _timing import print_table
 
 import playout
 from playout.domains.slate import SlateConfig
-from playout.domains.slate.data.formats import open_log
-from playout.domains.slate.data.source import Roles
+from playout.domains.slate.data.formats import Roles, open_log
 from playout.domains.slate.metrics import click_metrics
 
 LOG, FIRST_TEST_SESSION, TEST_LISTS, LISTS = "clara2_log.tsv.gz", 19721, 6314, 31_564

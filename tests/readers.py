@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from playout.domains.custom import verified
+from playout.domains.custom import sequences
 from playout.domains.custom.problems import read_like
 from playout.domains.gym.config import GymConfig
 from playout.domains.gym.recipe import _read_seeds
@@ -68,7 +68,7 @@ TABLES = {
     "pairs": (read_labels, ["prompt", "chosen", "rejected"], [CHAT, TEXT, "007"], [CHAT, "a", "b"]),
     "problems": (_problems, ["x", "flag", "id"], [1.5, True, "007"], [-2.25, False, LONG_ID]),
     "cases": (
-        lambda path: verified._read({"text": "", "hard": False, "tags": []}, path),
+        lambda path: sequences._read({"text": "", "hard": False, "tags": []}, path),
         ["text", "hard", "tags"],
         [TEXT, True, ["é", "007"]],
         [LONG_ID, False, []],

@@ -22,7 +22,7 @@ from pathlib import Path
 from playout.domains.maze.files import read_mazes
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env_files import env_of
-from playout.domains.slate.data.shards import _slots
+from playout.domains.slate.data.formats import _slots
 from playout.io.settings import read_config
 from playout.errors import InputError
 from playout.io.tables import read_table

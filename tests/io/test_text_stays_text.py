@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.domains.mouselab.jobs.pictures import draw_clicks
+from playout.domains.mouselab.pictures import draw_clicks
 from playout.errors import printable
 from playout.io.tables import read_table, write_table
 from playout.io.terminal import progress

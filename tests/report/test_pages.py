@@ -10,7 +10,7 @@ import pytest
 
 import playout
 from playout.domains.custom import TaskConfig
-from playout.domains.inline.training import findings as inlining
+from playout.domains.inline import evaluation as inlining
 from playout.domains.maze import MazeConfig
 from playout.io.folder import RunFolder
 from playout.trainer.evaluation import Evaluation

@@ -35,7 +35,7 @@ def write_report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | No
 def _read(path: Path, name: str) -> Record:
     if not path.is_file():
         return read_record(RunFolder(path), name)
-    from playout.domains.mouselab.jobs.ranking import findings_of_fits  # polars is slow to import
+    from playout.domains.mouselab.ranking import findings_of_fits
 
     found = findings_of_fits(path)
     return Record(name=name, kind="mouselab fit", verdict=found.verdict, pictures=found.pictures)

@@ -22,7 +22,7 @@ class _Tune(Options):
 
 
 def _corpus(config: CorpusConfig, options: _Corpus) -> None:
-    from playout.domains.inline.collecting import make_corpus
+    from playout.domains.inline.extraction import make_corpus
 
     corpus = make_corpus(config, options.out, show_progress=True)
     rows = [module.row() for module in corpus.modules]
@@ -39,7 +39,7 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
 def _tune(config: TuneConfig, options: _Tune) -> None:
     import shlex
 
-    from playout.domains.inline.tuning import autotune
+    from playout.domains.inline.autotuner import autotune
 
     sizes = autotune(config, options.out, show_progress=True)
     use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"

@@ -15,7 +15,7 @@ from playout.io.terminal import aligned, counted, interval_words
 if TYPE_CHECKING:
     import polars as pl
 
-    from playout.domains.mouselab.jobs.rollouts import ShardedTable
+    from playout.domains.mouselab.rollouts import ShardedTable
 
 Fields = dict[str, Any]
 _INPUTS = ("env", "priors", "policy", "beliefs", "trials", "data")
@@ -34,7 +34,7 @@ class _Yoked(Options):
 
 
 def _solve(config: settings.SolveConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.answers import solve
+    from playout.domains.mouselab.values import solve
 
     table = solve(config, show_progress=True)
     written = "".join(f"\nWrote {path}" for path in (config.tutor, config.picture) if path)
@@ -48,13 +48,13 @@ def _solve(config: settings.SolveConfig, out: Path | None) -> tuple[Fields, str]
 
 
 def _features(config: settings.FeaturesConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.answers import features
+    from playout.domains.mouselab.values import features
 
     return _deliver(features(config), out)
 
 
 def _q(config: settings.QConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.answers import q
+    from playout.domains.mouselab.values import q
 
     return _deliver(q(config, show_progress=True), out)
 
@@ -63,7 +63,7 @@ def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields
     import polars as pl
 
     from playout.core.intervals import mean_interval
-    from playout.domains.mouselab.jobs.rollouts import simulate
+    from playout.domains.mouselab.rollouts import simulate
 
     episodes = simulate(config, show_progress=True)
     if out:
@@ -81,13 +81,13 @@ def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields
 
 
 def _yoked(config: settings.YokedConfig, out: Path) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.rollouts import yoked
+    from playout.domains.mouselab.rollouts import yoked
 
     return _stream(yoked(config, show_progress=True), out)
 
 
 def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.comparing import compare
+    from playout.domains.mouselab.rollouts import compare
 
     table, scores = compare(config, show_progress=True)
     fields, text = _deliver(table, out)
@@ -97,8 +97,8 @@ def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, 
 
 
 def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.jobs.fitting import fit
-    from playout.domains.mouselab.jobs.ranking import ranking
+    from playout.domains.mouselab.fits import fit
+    from playout.domains.mouselab.ranking import ranking
 
     table = fit(config, show_progress=True)
     models, (fields, text) = ranking(table), _deliver(table, out)

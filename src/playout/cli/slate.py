@@ -42,7 +42,7 @@ class _Rerank(Options):
 
 
 def _rerank(config: _RerankConfig, options: _Rerank) -> None:
-    from playout.domains.slate.serving import load, rerank_file
+    from playout.domains.slate.reranker import load, rerank_file
     from playout.io.tables import check_destination, write_table
     from playout.io.tables.delimited import guard
     from playout.io.tables.files import flat

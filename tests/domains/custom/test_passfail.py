@@ -15,7 +15,7 @@ from playout import PassFail, PlayoutError
 from playout.core.backend import seeded_globals
 from playout.core.episodes import sequences
 from playout.domains.custom import TaskConfig
-from playout.domains.custom.verified import verified_setup
+from playout.domains.custom.sequences import sequence_setup
 from tests import toys
 
 NAME = f"{__name__}:task"
@@ -47,7 +47,7 @@ def offer(monkeypatch):
 
 
 def every_sequence(rng, **changes):
-    setup = verified_setup(replace(TERMS, train=SUMS[2:3], **changes), width=4)
+    setup = sequence_setup(replace(TERMS, train=SUMS[2:3], **changes), width=4)
     episodes = playout.rollout(setup.task, setup.policy, setup.train, samples=500, rng=rng)
     [case] = setup.train.cases
     verdicts = dict(zip(sequences(episodes), episodes.returns.tolist(), strict=True))
@@ -158,7 +158,7 @@ def test_a_setup_gets_the_same_learners_if_it_has_a_context(cli, offer):
 
 def test_in_the_program_example_most_programs_that_give_the_answer_are_wrong():
     with seeded_globals(0):
-        cases = verified_setup(programs.task(), width=4).dev.cases
+        cases = sequence_setup(programs.task(), width=4).dev.cases
     found = [[*case.search(1000)] for case in cases]
     assert all(case.gold in solutions for case, solutions in zip(cases, found, strict=True))
     assert torch.tensor([*map(len, found)]).median() > 10

@@ -10,9 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.domains.inline.compiler import channel
-from playout.domains.inline.compiler.channel import DEFAULT, echo, replay
-from playout.domains.inline.compiler.clang import BLOCKS, describe_channel, find_clang, probe
+from playout.domains.inline.compiler import clang as channel
+from playout.domains.inline.compiler.clang import (
+    BLOCKS,
+    DEFAULT,
+    describe_channel,
+    echo,
+    find_clang,
+    probe,
+    replay,
+)
 from playout.domains.inline.compiler.elf import Elf
 from playout.domains.inline.compiler.flags import back_end, is_clang, parse, words
 from playout.domains.inline.compiler.process import CompileError, run
@@ -96,7 +103,7 @@ def test_clang_is_killed_when_its_advisor_raises(sources):
 @pytest.mark.parametrize("script", ["echo $$ > pid", 'clang-22 "$@" & echo $! > pid; wait; exit'])
 def test_no_compiler_outlives_a_host_that_is_killed_while_it_waits_for_an_answer(script, sources, tmp_path):
     host = (
-        "import sys, time, pathlib; from playout.domains.inline.compiler.channel import converse\n"
+        "import sys, time, pathlib; from playout.domains.inline.compiler.clang import converse\n"
         "converse(sys.argv[1:], lambda names: pathlib.Path('asked').touch() or time.sleep(600), 600)"
     )
     command = [sys.executable, "-c", host, fake_clang(script), "-Oz", "-c", sources[0]]

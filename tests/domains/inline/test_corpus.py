@@ -9,11 +9,10 @@ import pytest
 
 from playout import InputError
 from playout.domains import inline
-from playout.domains.inline.collecting import _split
 from playout.domains.inline.compiler.flags import back_end
-from playout.domains.inline.compiling import Unit
 from playout.domains.inline.config import CorpusConfig
-from playout.domains.inline.modules import Corpus, Module
+from playout.domains.inline.extraction import _split
+from playout.domains.inline.modules import Corpus, Module, Unit
 from tests.domains.inline.helpers import STORED, call, fake_clang, text_of
 from tests.forked import Forked, at_change
 

@@ -13,14 +13,11 @@ from examples import inline as example
 from playout.core.backend import CPU
 from playout.core.vectors import get_vector, set_vector
 from playout.domains import inline
-from playout.domains.inline.compiler.channel import DEFAULT, echo
-from playout.domains.inline.compiler.clang import BLOCKS
-from playout.domains.inline.compiling import Compiler, Unit
-from playout.domains.inline.modules import Corpus, bitcode_path
+from playout.domains.inline.compiler.clang import BLOCKS, DEFAULT, echo
+from playout.domains.inline.environment import InliningEnv
+from playout.domains.inline.modules import CompilePool, Corpus, Unit, bitcode_path
 from playout.domains.inline.network import EXPORT, Network, encode
-from playout.domains.inline.training.learners import Imitation, Savings, Search
-from playout.domains.inline.training.policy import DESIGNS, InlinePolicy
-from playout.domains.inline.training.practice import Practice
+from playout.domains.inline.policy import DESIGNS, AggregatedExamples, Imitation, InlinePolicy, SizeObjective
 from tests.domains.inline.helpers import STORED, call, text_of
 from tests.toys import learn
 
@@ -29,17 +26,17 @@ BRIEF = {"search_steps": 2, "steps": 2, "directions": 2, "hidden": (8,), "quanti
 
 @pytest.fixture(autouse=True)
 def _short_updates(monkeypatch):
-    monkeypatch.setattr("playout.domains.inline.training.learners.MODULES_PER_UPDATE", 2)
+    monkeypatch.setattr("playout.domains.inline.policy.MODULES_PER_UPDATE", 2)
 
 
 @pytest.fixture
-def practice(corpus):
+def env(corpus):
     opened = Corpus.open(corpus)
     policy = InlinePolicy(DESIGNS["compact"])
     modules = [each for each in opened.modules if each.decisions]
-    practice = Practice(Compiler(opened, 60, 1, None), modules, policy.network(), 1.0, seed=0)
-    policy.calibrate(practice.heuristic.values)
-    return policy, practice
+    env = InliningEnv(CompilePool(opened, 60, 1, None), modules, policy.network(), 1.0, seed=0)
+    policy.calibrate(env.heuristic.values)
+    return policy, env
 
 
 @given(
@@ -73,30 +70,30 @@ def test_the_launchers_network_is_the_trained_one(name, rng):
     assert list(map(network(names), map(tuple, values[:, ::-1]))) == list(expected > 0)
 
 
-def test_the_untrained_policy_is_clang_and_a_repeated_compile_is_not_run(practice, monkeypatch):
-    policy, practice = practice
-    trials = [(module, policy.network()) for module in practice.train]
-    assert practice.outcomes(trials) == list(map(practice.defaults.get, practice.train))
-    assert practice.prices[practice.train[0]].sharers["_Z6banneri"] == 4
+def test_the_untrained_policy_is_clang_and_a_repeated_compile_is_not_run(env, monkeypatch):
+    policy, env = env
+    trials = [(module, policy.network()) for module in env.train]
+    assert env.outcomes(trials) == list(map(env.defaults.get, env.train))
+    assert env.costs[env.train[0]].sharers["_Z6banneri"] == 4
     monkeypatch.setattr(Unit, "trace", None)
-    assert practice.outcomes(trials) == list(map(practice.defaults.get, practice.train))
+    assert env.outcomes(trials) == list(map(env.defaults.get, env.train))
 
 
-def test_search_teaches_a_policy_that_saves_on_modules_it_never_saw(practice):
-    policy, practice = practice
-    search = Search(policy, practice, seed=0)
+def test_search_teaches_a_policy_that_saves_on_modules_it_never_saw(env):
+    policy, env = env
+    search = AggregatedExamples(policy, env, seed=0)
     learn(search, Imitation(search, 2, CPU), 2)
-    [module] = practice.dev
-    [outcome] = practice.outcomes([(module, policy.network())])
-    assert outcome.size.text < 0.95 * practice.defaults[module].size.text
+    [module] = env.dev
+    [outcome] = env.outcomes([(module, policy.network())])
+    assert outcome.size.text < 0.95 * env.defaults[module].size.text
 
 
-def test_a_module_that_fails_gives_nan_to_the_rows_that_draw_it(practice, corpus, caplog):
-    policy, practice = practice
+def test_a_module_that_fails_gives_nan_to_the_rows_that_draw_it(env, corpus, caplog):
+    policy, env = env
     shutil.copytree(corpus, "copy")
-    bitcode_path(Path("copy"), practice.train[0].digest).write_bytes(b"spoiled")
-    practice.compiler.corpus = Corpus.open(Path("copy"))
-    returns = Savings(policy, practice, 1)(get_vector(policy).expand(8, -1), [0, 1, 2, 3] * 2).view(2, 4)
+    bitcode_path(Path("copy"), env.train[0].digest).write_bytes(b"spoiled")
+    env.compiler.corpus = Corpus.open(Path("copy"))
+    returns = SizeObjective(policy, env, 1)(get_vector(policy).expand(8, -1), [0, 1, 2, 3] * 2).view(2, 4)
     assert returns[0].isnan().tolist() == returns[1].isnan().tolist()
     assert 0 < returns.isnan().sum() < 8
     assert caplog.text.count("has changed") == 1
@@ -104,7 +101,7 @@ def test_a_module_that_fails_gives_nan_to_the_rows_that_draw_it(practice, corpus
 
 def test_a_run_is_the_same_on_two_workers_and_after_a_stop(corpus, monkeypatch):
     playout.train(inline.InlineConfig(corpus=corpus, workers=2, **BRIEF), "whole")
-    collect = Search.collect
+    collect = AggregatedExamples.collect
 
     def stop_at_the_second(search, step, rng):
         if step == 1:
@@ -113,7 +110,7 @@ def test_a_run_is_the_same_on_two_workers_and_after_a_stop(corpus, monkeypatch):
 
     shutil.copytree(corpus, "copy")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Search, "collect", stop_at_the_second)
+        patch.setattr(AggregatedExamples, "collect", stop_at_the_second)
         playout.train(inline.InlineConfig(corpus=Path("copy"), **BRIEF), "broken")
     shutil.rmtree("copy")
     playout.resume("broken")

@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 
 from playout.domains import inline
 from playout.domains.inline import decisions
-from playout.domains.inline.compiler.channel import echo, replay
-from playout.domains.inline.compiling import Unit
-from playout.domains.inline.modules import Corpus, bitcode_path
-from playout.domains.inline.probing import Price, Variation, independent, judge, moves
+from playout.domains.inline.compiler.clang import echo, replay
+from playout.domains.inline.modules import Corpus, Unit, bitcode_path
+from playout.domains.inline.moves import CostModel, Variation, attribute, independent, moves
 from tests.domains.inline.helpers import STORED, call, text_of
 from tests.forked import Forked, at_change
 
-TEXT = Price(0, {})
+TEXT = CostModel(0, {})
 
 
 def unit_of(path):
@@ -41,12 +40,12 @@ def test_moves_made_together_are_charged_what_each_costs_alone(sources):
     assert ("_Z5part1i", "_Z6banneri") in before.calls
     assert np.array_equal(unit.trace(Variation(before, [], replay([]))).answers, before.answers)
     made = independent(before, [move for move in moves(before, by_caller=False) if "add" in move.callee])
-    verdicts = list(judge(before, unit.trace(Variation(before, made, echo)), made, TEXT))
-    assert len(verdicts) == len(made) == 3
-    for verdict in verdicts:
-        alone = unit.trace(Variation(before, verdict.moves, echo))
-        assert verdict.gain == pytest.approx(TEXT.total(before.parts) - TEXT.total(alone.parts), abs=4)
-        assert abs(verdict.gain) > 8
+    effects = list(attribute(before, unit.trace(Variation(before, made, echo)), made, TEXT))
+    assert len(effects) == len(made) == 3
+    for effect in effects:
+        alone = unit.trace(Variation(before, effect.moves, echo))
+        assert effect.gain == pytest.approx(TEXT.total(before.parts) - TEXT.total(alone.parts), abs=4)
+        assert abs(effect.gain) > 8
 
 
 def test_tuning_finds_the_best_of_all_answers():

@@ -13,10 +13,10 @@ from playout.algorithms.optimizer import Optimizer
 from playout.core.backend import seeded_globals
 from playout.core.buffers import BufferedRollouts, SuccessBuffers
 from playout.core.collectors import Rollouts
-from playout.domains.maze.draw import draw
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate, random_grid
 from playout.domains.maze.maze import Maze, search_paths
+from playout.domains.maze.pictures import draw
 from playout.domains.maze.policy import NETWORKS, RelativePolicy
 from playout.domains.maze.task import MazeTask, stack, taken_paths
 from tests.toys import learn

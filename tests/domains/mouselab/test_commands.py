@@ -8,7 +8,7 @@ import pytest
 from matplotlib.image import imread
 
 from playout.domains import mouselab
-from playout.domains.mouselab.jobs import rollouts
+from playout.domains.mouselab import rollouts
 from tests.domains.mouselab.helpers import BREADTH_FIRST, SMALL, q_of, saved, saved_rows, trial
 
 BLANK, TRUTH = "0 _ _ _ _ _ _", [0, 2, 8, 0, -2, -8, 8]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import playout
 from benchmarks.mouselab_reference import Reference
-from playout.domains.mouselab import agent, forms
+from playout.domains.mouselab import agent, reduction
 from playout.domains.mouselab.agent import Agent, features_of
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env_files import env_of
@@ -55,14 +55,14 @@ def test_the_sweep_is_exact(env, seed, start):
 
 @given(envs(), seeds, st.sampled_from([1, 4, 12]))
 def test_the_general_solver_is_exact(env, seed, most_forms):
-    with patch.object(forms, "_MOST_FORMS", most_forms):
+    with patch.object(reduction, "_MOST_FORMS", most_forms):
         assert_exact(env, NAMED["optimal"], walk(env, seed))
 
 
 @settings(max_examples=150)
 @given(envs(), st.sampled_from(POLICIES[1:]), seeds, st.sampled_from([4, 1000]))
 def test_a_policys_q_is_exact(env, policy, seed, most_forms):
-    with patch.object(forms, "_MOST_FORMS", most_forms):
+    with patch.object(reduction, "_MOST_FORMS", most_forms):
         assert_exact(env, policy, walk(env, seed))
 
 
@@ -90,7 +90,7 @@ def test_features_follow_their_definitions(env, seed):
 @given(envs(), st.sampled_from(POLICIES), seeds, st.sampled_from([4, 1000]))
 def test_a_rollout_takes_the_policys_actions_and_pays_by_the_rules(env, policy, seed, most_forms):
     truths, reference = env.draw(4, np.random.default_rng(seed)), Reference(env, policy)
-    with patch.object(forms, "_MOST_FORMS", most_forms):
+    with patch.object(reduction, "_MOST_FORMS", most_forms):
         played = Agent(env, policy).play(env.blank(4), 5, seed, truths=truths, keep=env.stop)
     for row, repeat in np.ndindex(4, 5):
         belief, spent = env.blank()[0], 0.0
@@ -144,7 +144,7 @@ def test_one_best_path_is_drawn_uniformly():
 )
 def test_branches_fall_into_few_classes(name, most):
     env = env_of(EnvConfig(env=name))
-    [group] = Reduction(env, env.blank()[0], forms.Detail.VALUE).groups
+    [group] = Reduction(env, env.blank()[0], reduction.Detail.VALUE).groups
     assert len(group.beliefs) <= most
 
 
@@ -156,7 +156,7 @@ def test_kernels_run_from_a_folder_that_cannot_be_written(user_cache):
     variables = {key: value for key, value in os.environ.items() if not key.startswith(("NUMBA_", "XDG_"))}
     script = """if True:
         import numpy as np
-        from playout.domains.mouselab.kernels.exact import Values, rehash
+        from playout.domains.mouselab.kernels.solvers import Values, rehash
         new = Values(np.full(4, -1), np.zeros(4))
         rehash(Values(np.array([-1, 5]), np.array([0.0, 2.5])), new)
         print(new.values[new.keys == 5])

@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 import playout
 from playout import Forced, InputError, check_task, rollout
 from playout.domains import mouselab
-from playout.domains.mouselab import MouselabConfig
+from playout.domains.mouselab import MouselabConfig, recipe
 from playout.domains.mouselab.agent import Agent
+from playout.domains.mouselab.bmps import BMPSPolicy
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.policies import NAMED
-from playout.domains.mouselab.training import setup
-from playout.domains.mouselab.training.search import BMPSPolicy
-from playout.domains.mouselab.training.task import MouselabTask
+from playout.domains.mouselab.task import MouselabTask
 from tests.domains.mouselab.helpers import BREADTH_FIRST, SMALL, envs, q_of, saved, saved_rows, trial
 
 pytest.importorskip("optuna")
@@ -26,7 +25,7 @@ pytest.importorskip("optuna")
 
 @pytest.fixture(autouse=True)
 def _few_problems(monkeypatch):
-    monkeypatch.setattr(setup, "_SPLITS", {"train": 20_000, "dev": 256, "test": 1024})
+    monkeypatch.setattr(recipe, "_SPLITS", {"train": 20_000, "dev": 256, "test": 1024})
 
 
 def replay(env, truths, actions):

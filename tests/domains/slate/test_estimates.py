@@ -6,9 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playout.domains.slate.metrics import agreement, auc, click_metrics, ndcg
-from playout.domains.slate.off_policy import estimates, importance_weights
-from playout.domains.slate.verdict import conclude, in_words
+from playout.domains.slate.estimates import conclude
+from playout.domains.slate.findings import in_words
+from playout.domains.slate.metrics import (
+    agreement,
+    auc,
+    click_metrics,
+    importance_weights,
+    ndcg,
+    off_policy_estimates,
+)
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=12))
@@ -47,7 +54,7 @@ def test_over_every_logged_list_each_estimator_gives_the_true_value(target, mode
     weights = importance_weights(
         torch.tensor([target[:2]]), torch.tensor(logged), torch.tensor(chances), torch.tensor(True)
     )
-    found = estimates(weights.numpy(), clicks, np.full(clicks.shape, model))
+    found = off_policy_estimates(weights.numpy(), clicks, np.full(clicks.shape, model))
     assert found.pop("effective_sample_size") == pytest.approx(logged.count(target[:2]))
     assert found.pop("mean_weight") == pytest.approx(1)
     assert found == pytest.approx(dict.fromkeys(found, sum(responses(*target[:2]))), abs=1e-6)

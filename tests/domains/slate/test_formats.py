@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from playout import InputError
-from playout.domains.slate.data.formats import open_log
-from playout.domains.slate.data.source import Roles
+from playout.domains.slate.data.formats import Roles, open_log
 from playout.io.tables import joined
 
 KEYS = ("list_id", "position", "item_id", "click")

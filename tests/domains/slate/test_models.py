@@ -7,11 +7,10 @@ from torch.distributions import Normal, kl_divergence
 from playout import Forced, Greedy, check_policy, check_task, rollout
 from playout.core.backend import seeded_globals
 from playout.core.batch import fingerprint, take
-from playout.domains.slate.models.clicks import ClickModel, Frozen
-from playout.domains.slate.models.encoder import Shrunk, _Curves, repeats
-from playout.domains.slate.models.generator import _gru_cell
-from playout.domains.slate.models.networks import Shape, make_networks
-from playout.domains.slate.responses import future_advantages, taken
+from playout.domains.slate.learners import future_advantages, taken
+from playout.domains.slate.models.clicks import ClickModel, FrozenModel
+from playout.domains.slate.models.encoder import VariationalTable, _Curves, repeats
+from playout.domains.slate.models.generator import Shape, _gru_cell, make_networks
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, logged_episodes
 
 ARCHITECTURES = ["pointwise", "gru", "bigru", "transformer", "lstm", "bilstm"]
@@ -35,7 +34,7 @@ def test_repeats_look_only_at_earlier_picks():
 
 
 def test_the_divergence_is_the_kl_from_the_best_prior_of_each_group():
-    table = Shrunk([3, 0, 2], 4, [0.5, 1, 0.1], pace=2).eval()
+    table = VariationalTable([3, 0, 2], 4, [0.5, 1, 0.1], pace=2).eval()
     expected = 0
     for mean, spread in zip(table().split([3, 2]), (table.log_spread * 4).exp().split([3, 2]), strict=True):
         priors = (Normal(0, scale) for scale in torch.linspace(0.02, 1.5, 600))
@@ -47,7 +46,7 @@ def test_the_divergence_is_the_kl_from_the_best_prior_of_each_group():
 def test_a_list_is_scored_alike_alone_padded_and_from_cached_codes_and_never_from_its_clicks(kind, dataset):
     model, requests = ClickModel(dataset.schema, kind, 8, 2).eval(), take(dataset.requests, torch.arange(6))
     lists = requests.logged()
-    together = Frozen(model).expected(lists)
+    together = FrozenModel(model).expected(lists)
     lists.pool.clicks = 1 - lists.pool.clicks
     for row, length in enumerate(requests.length):
         alone = model(take(requests, torch.tensor([row])).logged()).exp()[:, 0, :, 1]
@@ -104,7 +103,7 @@ def test_calibration_meets_a_total_between_no_doubt_and_all_of_it(dataset):
 
     def after(total):
         model.calibrate(lists, total)
-        return Frozen(model).expected(lists).sum().item()
+        return FrozenModel(model).expected(lists).sum().item()
 
     low, high = after(1e-9), after(1e9)
     assert high > 1.1 * low
@@ -114,7 +113,7 @@ def test_calibration_meets_a_total_between_no_doubt_and_all_of_it(dataset):
 def test_early_in_training_the_networks_learn_nothing_from_the_appeals(dataset):
     model, lists = ClickModel(dataset.schema, "bigru", 8).eval(), dataset.requests.logged()
     for progress, learns in ((0.0, False), (0.5, True)):
-        model.surprise(lists, progress).sum().backward()
+        model.cross_entropy(lists, progress).sum().backward()
         assert model.networks[0].token.weight.grad[:, 0].any() == learns
 
 

@@ -13,9 +13,9 @@ from examples.slate import click_log
 from playout import InputError
 from playout.core.backend import seeded_globals
 from playout.domains import slate
-from playout.domains.slate.models.networks import Shape, make_networks
-from playout.domains.slate.models.single import Single
-from playout.domains.slate.serving import Reranker, _as_frame, _modules
+from playout.domains.slate.models.generator import Shape, make_networks
+from playout.domains.slate.models.numpy_twin import NumpyReranker
+from playout.domains.slate.reranker import Reranker, _as_frame, _modules
 
 CANDIDATES = click_log(12, seed=1).drop("position", "click", "propensity")
 STORED = Path(__file__).parents[2] / "stored"
@@ -77,7 +77,7 @@ def test_the_path_for_one_request_equals_the_rollout(shape, columns, shop, read)
         modules = _modules(networks).eval()
         for name, weights in modules.named_parameters():
             weights.data += torch.randn_like(weights) * (0.05 if "encoders" in name else 0.3)
-    single = Single(networks.policy, networks.evaluator.model, schema.comparable)
+    single = NumpyReranker(networks.policy, networks.evaluator.model, schema.comparable)
     fast, plain = (Reranker(schema, networks, 1, torch.device("cpu"), path) for path in (single, None))
     known = described(shop.head(40).with_columns(list_id=0).unique("item_id", maintain_order=True))
 
@@ -107,7 +107,7 @@ def test_a_stored_run_with_no_first_entropy_goes_on_with_a_constant_bonus():
 
 def test_a_large_batch_is_ranked_in_parts_to_the_same_result(reranker, monkeypatch):
     whole = reranker.rerank(CANDIDATES)
-    monkeypatch.setattr("playout.domains.slate.serving._ROWS", 20)
+    monkeypatch.setattr("playout.domains.slate.reranker._ROWS", 20)
     assert reranker.rerank(CANDIDATES)["rank"].equals(whole["rank"])
 
 

@@ -17,15 +17,11 @@ from playout.core.types import Setup
 from playout.domains.custom.config import TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
-from playout.domains.custom.verified import search, verified_setup
-from playout.domains.custom.writing import Cases
+from playout.domains.custom.sequences import Cases, search, sequence_setup
 from playout.errors import InputError, PlayoutError, describe
 from playout.io.objects import import_object
 from playout.nn.mlp import MLPPolicy, flat_features
-from playout.trainer.config import (
-    exploration,
-    resolved,
-)
+from playout.trainer.config import exploration, resolved
 from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 
@@ -44,7 +40,7 @@ def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
         workspace.config = config = _resolved(config, "mml", known, **_PASS_FAIL)
         finder = partial(search, config.search) if config.search else None
         return pass_fail_recipe(
-            config, workspace, verified_setup(found, config.width), finder, identities=_identities
+            config, workspace, sequence_setup(found, config.width), finder, identities=_identities
         )
     if config.search is not None:
         raise InputError(

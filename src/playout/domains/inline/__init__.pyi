@@ -1,2 +1,3 @@
-from .api import corpus as corpus, tune as tune
+from .api import corpus as corpus
+from .api import tune as tune
 from .config import InlineConfig as InlineConfig

@@ -7,9 +7,9 @@ from typing import Literal, TypedDict, Unpack
 
 import polars as pl
 
-from playout.domains.inline.collecting import make_corpus
+from playout.domains.inline.autotuner import autotune
 from playout.domains.inline.config import CorpusConfig, TuneConfig
-from playout.domains.inline.tuning import autotune
+from playout.domains.inline.extraction import make_corpus
 from playout.io.settings import check_values
 
 _Path = str | os.PathLike[str]

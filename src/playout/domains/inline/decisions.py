@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from playout.domains.inline.compiler.channel import Advisor, Answer, Question, columns
+from playout.domains.inline.compiler.clang import Advisor, Answer, Question, columns
 from playout.errors import InputError
 from playout.io.files import read_manifest
 

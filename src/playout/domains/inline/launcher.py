@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from playout.domains.inline.compiler.flags import Command, Source, is_clang, parse, words
-from playout.errors import InputError, PlayoutError, describe
+from playout.errors import InputError, PlayoutError, describe, printable
 from playout.io.terminal import counted
 from playout.io.version import __version__
 from playout.parallel.machine import seconds_from
 
 if TYPE_CHECKING:
-    from playout.domains.inline.compiler.channel import Answer
+    from playout.domains.inline.compiler.clang import Answer
     from playout.domains.inline.network import Network
 
 _USAGE = """usage: playout-cc COMPILER ARGUMENTS...
@@ -187,8 +187,6 @@ def _note(message: str) -> None:
 
 
 def _say(message: str) -> None:
-    from playout.errors import printable
-
     with suppress(OSError):  # in one write, so that the lines of a parallel build do not mix
         os.write(2, f"playout-cc: {printable(message)}\n".encode(errors="backslashreplace"))
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from playout.domains.inline.compiler.channel import DEFAULT, Answer, Question, columns
+from playout.domains.inline.compiler.clang import DEFAULT, Answer, Question, columns
 from playout.errors import InputError
 from playout.io.version import FORMATS, check_format
 

@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from playout.domains.inline.compiler.channel import Advisor
-from playout.domains.inline.compiler.clang import Clang
+from playout.domains.inline.compiler.clang import Advisor, Clang
 from playout.domains.inline.compiler.elf import Elf, Size
 from playout.domains.inline.compiler.flags import back_end, parse, words
 from playout.domains.inline.compiler.process import CompileError, run
-from playout.domains.inline.compiling import Compiler, Unit
 from playout.domains.inline.config import TIMEOUT
-from playout.domains.inline.modules import Module, by_project
+from playout.domains.inline.modules import CompilePool, Module, Unit, by_project
 from playout.errors import PlayoutError
 from playout.io.terminal import aligned, counted, logger, progress
 
@@ -82,16 +80,13 @@ def _row(name: str, figures: dict[str, Any], prefix: str = "") -> list[str]:
     cells = [name]
     for metric in ("text", "code"):
         before, after = figures[f"default_{prefix}{metric}"], figures[prefix + metric]
-        cells += [
-            f"{before:,}",
-            f"{after:,}",
-            f"{after / before - 1:+.1%}" if after != before and before else "",
-        ]
+        change = f"{after / before - 1:+.1%}" if after != before and before else ""
+        cells += [f"{before:,}", f"{after:,}", change]
     return cells
 
 
 def measure(
-    compiler: Compiler,
+    compiler: CompilePool,
     modules: Sequence[Module],
     advisor: Callable[[Module], Advisor],
     *,
@@ -139,12 +134,8 @@ def _both(advisor: Advisor | None, with_default: bool, unit: Unit) -> tuple[byte
 
 
 def _figures(before: Size, after: Size, prefix: str = "") -> dict[str, Any]:
-    pairs = zip(Size._fields, before, after, strict=True)
-    return {
-        key: n
-        for name, old, new in pairs
-        for key, n in ((f"default_{prefix}{name}", old), (prefix + name, new))
-    }
+    text = {f"default_{prefix}text": before.text, f"{prefix}text": after.text}
+    return text | {f"default_{prefix}code": before.code, f"{prefix}code": after.code}
 
 
 def link(clang: Clang, like: Module, objects: Sequence[bytes]) -> Size:

@@ -1,17 +1,24 @@
-"""Maze files: a table with a row for each maze, or one of the original's pickles."""
+"""Maze files: a table with a row for each maze, or one of the pickles of Agarwal et al. 2019."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import polars as pl
+import pydantic
 
-from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze, default_limit, default_start
-from playout.domains.maze.pickles import is_pickle, read_pickle
+from playout.domains.maze.config import LayoutConfig
+from playout.domains.maze.maze import FREE, GOAL, TRAP, Grid, Maze, default_limit, default_start
 from playout.errors import InputError, brief
+from playout.io import limits
+from playout.io.pickles import load_pickle
 from playout.io.tables import Table, read_table, write_table
 from playout.io.terminal import counted, logger
+from playout.io.text import open_bytes
+from playout.seeds import derive_seed
 
 log = logger(__name__)
 
@@ -100,3 +107,50 @@ def _fault(maze: Maze, tokens: int) -> str | None:
         hint = "; --tokens sets a new run's range" * (unknown[0] > 0)
         return f"instruction tokens should be from 1 to {tokens}, found {unknown[0]}{hint}"
     return None
+
+
+class _State(pydantic.BaseModel):
+    grid: Annotated[Grid, pydantic.Field(min_length=1)]
+
+
+class _Trajectory(pydantic.BaseModel):
+    actions: list[Annotated[int, pydantic.Field(ge=0, le=3)]]
+
+
+class _Environment(pydantic.BaseModel):
+    env_state: _State
+    trajs: list[_Trajectory]
+
+
+def is_pickle(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".pkl", ".pickle"))
+
+
+def read_pickle(path: Path, seed: int) -> tuple[list[Maze], int]:
+    """The mazes in the order of their names, unchecked, and how many more have no path.
+
+    The files are pickles of dicts and NumPy arrays, with no instructions.
+    As in the original, each maze's is drawn from its paths now.
+    """
+    with open_bytes(path) as file:
+        stored = load_pickle(file, path, limits.unpacked(path), np.ndarray.tolist)
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} should hold a dict from names to mazes, found {type(stored).__name__}")
+    mazes = []
+    for name in sorted(stored, key=str):
+        try:
+            entry = _Environment.model_validate(stored[name])
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            part = ".".join(map(str, first["loc"])) or "the entry"
+            raise InputError(f"{path}: maze {brief(name)}: {part}: {first['msg']}") from None
+        if paths := [trajectory.actions for trajectory in entry.trajs]:
+            mazes.append(_maze(str(name), entry.env_state.grid, paths, seed))
+    return mazes, len(stored) - len(mazes)
+
+
+def _maze(name: str, grid: Grid, paths: list[list[int]], seed: int) -> Maze:
+    gold = random.Random(derive_seed(seed, "gold", name)).choice(paths)
+    return Maze(
+        name, grid, LayoutConfig()._instruction(gold), default_start(grid), default_limit(grid), paths, gold
+    )

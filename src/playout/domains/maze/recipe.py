@@ -6,16 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from playout.core.types import Episodes, Setup, Solutions
+from playout.core.types import Setup, Solutions
 from playout.domains.maze.config import MazeConfig
 from playout.domains.maze.data import gather_mazes, read_playable
-from playout.domains.maze.draw import draw, outcome, told
 from playout.domains.maze.files import write_mazes
 from playout.domains.maze.generate import SPLITS
-from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze
+from playout.domains.maze.pictures import draw_episode, pictures
 from playout.domains.maze.policy import NETWORKS
 from playout.domains.maze.task import (
     Mazes,
@@ -23,20 +19,12 @@ from playout.domains.maze.task import (
     instructions,
     joint_features,
     load_mazes,
+    path_metrics,
     stack,
-    taken_paths,
 )
 from playout.errors import InputError
-from playout.trainer.config import (
-    BUFFER_LEARNERS,
-    SampleConfig,
-    exploration,
-    resolved,
-    with_defaults,
-)
-from playout.trainer.findings import Board, Boards, Curves, Picture, return_curves
+from playout.trainer.config import BUFFER_LEARNERS, SampleConfig, exploration, resolved, with_defaults
 from playout.trainer.passfail import pass_fail_recipe
-from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace
 
 _TRAINING: dict[str, dict[str, Any]] = {
@@ -46,10 +34,8 @@ _TRAINING: dict[str, dict[str, Any]] = {
     "original": {"steps": 2500, "learning_rate": 0.005},
 }
 _SAMPLES = 16
+_SEARCHED = 256  # test mazes from which the report picks its pictures
 _EVOLUTION = {"directions": 48, "shaping": "ranked"}
-_SHOWN, _SEARCHED = 6, 256
-_CELLS = {FREE: ".", TRAP: "#", GOAL: "G"}
-_MEANT = "How often it takes the very path that the instruction describes."
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
@@ -98,14 +84,14 @@ def recipe(config: MazeConfig, workspace: Workspace) -> Recipe:
         context=instructions,
         features=partial(joint_features, tokens=tokens),
         read=lambda path: stack(read_playable(path, config)),
-        show=_show,
-        metrics=_metrics,
+        show=draw_episode,
+        metrics=path_metrics,
     )
     walker = partial(
         workspace.player, setup, SampleConfig(nsamples=min(len(test.source), _SEARCHED), greedy=True)
     )
     plain = pass_fail_recipe(config, workspace, setup, identities=_identities, case="maze")
-    return replace(plain, pictures=lambda result: _pictures(walker()))
+    return replace(plain, pictures=lambda result: pictures(walker()))
 
 
 def _identities(problems: Mazes) -> Iterable[Hashable]:
@@ -116,49 +102,3 @@ def _solutions(mazes: Mazes, paths: str | None) -> Solutions | None:
     if paths == "gold":
         return [[maze.gold] if maze.gold else [] for maze in mazes.source]
     return [maze.paths or [] for maze in mazes.source] if paths == "all" else None
-
-
-def _show(episodes: Episodes, row: int) -> str:
-    return draw(
-        episodes.problems.source[int(episodes.problem[row])],
-        episodes.actions[row][episodes.valid[row]].tolist(),
-    )
-
-
-def _metrics(episodes: Episodes) -> dict[str, Tensor]:
-    taken = taken_paths(episodes)
-    exact = [torch.nan if maze.gold is None else float(maze.gold == path) for maze, path in taken]
-    unsolvable = [not maze.is_solvable() for maze, _ in taken]
-    return {
-        "exact_match": episodes.rewards.new_tensor(exact),
-        "unsolvable": episodes.rewards.new_tensor(unsolvable),
-    }
-
-
-def _pictures(player: Player) -> list[Picture]:
-    walks = [*zip(player.setup.test.source, player.table()["actions"].to_list(), strict=False)]
-    ranks, seen = [], dict[str, int]()
-    for walk in walks:  # the first of each outcome, then the second of each, and so on
-        ranks.append(seen.setdefault(outcome(*walk), 0))
-        seen[outcome(*walk)] += 1
-    chosen = sorted(sorted(range(len(walks)), key=ranks.__getitem__)[:_SHOWN])
-    caption = "From the dot to the green goal, around the grey traps."
-    boards = [_board(*walks[row]) for row in chosen]
-    if any(board.meant for board in boards):
-        caption += " Amber is the instructed path, where the policy took another."
-    if len(seen) > 1:
-        caption += " They are picked to show each outcome, and not in proportion."
-    exact = Curves("Exact match", _MEANT, {"dev": "dev/exact_match"}, percent=True)
-    success = replace(return_curves(percent=True), caption="How often it reaches the goal.")
-    return [success, exact, Boards("Test mazes", caption, boards)]
-
-
-def _board(maze: Maze, actions: list[int]) -> Board:
-    return Board(
-        outcome(maze, actions).capitalize(),
-        f"{maze.name}\ntold {told(maze)}",
-        ["".join(_CELLS[value] for value in row) for row in maze.grid],
-        [*maze.walk(actions)],
-        [] if maze.gold is None or maze.gold == actions else [*maze.walk(maze.gold)],
-        maze.is_solved_by(actions),
-    )

@@ -91,3 +91,13 @@ def taken_paths(episodes: Episodes) -> list[tuple[Maze, list[int]]]:
     """Each episode's maze and actions."""
     rows = zip(episodes.problem.tolist(), sequences(episodes), strict=True)
     return [(episodes.problems.source[problem], [*actions]) for problem, actions in rows]
+
+
+def path_metrics(episodes: Episodes) -> dict[str, Tensor]:
+    taken = taken_paths(episodes)
+    exact = [torch.nan if maze.gold is None else float(maze.gold == path) for maze, path in taken]
+    unsolvable = [not maze.is_solvable() for maze, _ in taken]
+    return {
+        "exact_match": episodes.rewards.new_tensor(exact),
+        "unsolvable": episodes.rewards.new_tensor(unsolvable),
+    }

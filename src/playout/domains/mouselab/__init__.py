@@ -24,8 +24,8 @@ _Settings = ParamSpec("_Settings")
 def _function(module: str, name: str, kind: Callable[_Settings, Any]) -> "Callable[_Settings, pl.DataFrame]":
     def function(*arguments: _Settings.args, **settings: _Settings.kwargs) -> "pl.DataFrame":
         require_extra("numba", "mouselab")
-        job = getattr(importlib.import_module(f"{__name__}.jobs.{module}"), name)
-        result = job(checked(kind(*arguments, **settings)))
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        result = command(checked(kind(*arguments, **settings)))
         return result.table() if hasattr(result, "table") else result
 
     function.__name__ = function.__qualname__ = name
@@ -34,10 +34,10 @@ def _function(module: str, name: str, kind: Callable[_Settings, Any]) -> "Callab
     return function
 
 
-solve = _function("answers", "solve", config.SolveConfig)
-features = _function("answers", "features", config.FeaturesConfig)
-q = _function("answers", "q", config.QConfig)
+solve = _function("values", "solve", config.SolveConfig)
+features = _function("values", "features", config.FeaturesConfig)
+q = _function("values", "q", config.QConfig)
 simulate = _function("rollouts", "simulate", config.SimulateConfig)
 yoked = _function("rollouts", "yoked", config.YokedConfig)
-compare = _function("comparing", "compare", config.CompareConfig)
-fit = _function("fitting", "fit", config.FitConfig)
+compare = _function("rollouts", "compare", config.CompareConfig)
+fit = _function("fits", "fit", config.FitConfig)

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from playout.domains.mouselab.env import HIDDEN, TIE, Array, Env
-from playout.domains.mouselab.kernels.choices import Desk, Plan, judge
-from playout.domains.mouselab.kernels.exact import evaluate, rehash
+from playout.domains.mouselab.kernels.choices import PolicyParams, Scratch, score_beliefs
 from playout.domains.mouselab.kernels.features import FEATURES, grid_of, sums_for
 from playout.domains.mouselab.kernels.play import POLICY, play
-from playout.domains.mouselab.kernels.rules import PATHS, rules_of
-from playout.domains.mouselab.kernels.space import CELL, Space, Values
-from playout.domains.mouselab.kernels.sweep import sweep
+from playout.domains.mouselab.kernels.solvers import evaluate, rehash, sweep
+from playout.domains.mouselab.kernels.state import CELL, PATHS, Space, Values, rules_of
 from playout.domains.mouselab.policies import NAMED, Policy
 from playout.domains.mouselab.reduction import Reduction, smallest, unreduced
 from playout.errors import InputError
@@ -65,8 +63,8 @@ class Agent:
         self._local, self._lock = threading.local(), threading.Lock()
         levels = map(float, (policy.aspiration, policy.pruning, policy.depth_limit, policy.gap))
         weights, unsolved = np.array(policy.weights or (), float), Values(_NO_KEYS, np.zeros(0))
-        self.plan = Plan(policy.weights is None, unsolved, weights, policy.searches, *levels)
-        if self.plan.optimal:
+        self.params = PolicyParams(policy.weights is None, unsolved, weights, policy.searches, *levels)
+        if self.params.optimal:
             self._solve()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,7 +73,7 @@ class Agent:
 
     def scores(self, beliefs: Array) -> Array:
         """[B, n + 1], what the policy maximises: -inf for an action that is illegal or that it rules out."""
-        return self._judge(beliefs, 0)[0]
+        return self._score(beliefs, 0)[0]
 
     def choices(self, beliefs: Array) -> Array:
         """Bool [B, n + 1], the actions that the policy picks among."""
@@ -84,7 +82,7 @@ class Agent:
 
     def q(self, beliefs: Array) -> Array:
         """[B, n + 1], the exact return of each action when the policy goes on from it. NaN if illegal."""
-        if self.plan.optimal:
+        if self.params.optimal:
             return np.where(self.env.legal(beliefs), self.scores(beliefs), np.nan)
         size = self._reduction.size
         # What a policy will reach is not known beforehand, except that the random one reaches everything.
@@ -117,7 +115,7 @@ class Agent:
         with self._lock:
             space, memo = self._space, self._memo
         given = _int16(beliefs), _int16(firsts), _int16(truths)
-        play(self.rules, space, self.plan, self._desk(), memo, *given, seed, *found)
+        play(self.rules, space, self.params, self._scratch(), memo, *given, seed, *found)
         return found
 
     @cached_property
@@ -127,7 +125,7 @@ class Agent:
     @cached_property
     def _space(self) -> Space:
         """Classes are followed only if a memo or a table of values can use them."""
-        if self.plan.optimal or self._memoized:
+        if self.params.optimal or self._memoized:
             return self._reduction.tables.space
         return unreduced(self.env)
 
@@ -140,18 +138,20 @@ class Agent:
         lines = min(_MEMO_LINES, 4 << self._reduction.size.bit_length()) if self._memoized else 0
         return np.full(lines, -1, np.int64)
 
-    def _desk(self, states: int = 3) -> Desk:
+    def _scratch(self, states: int = 3) -> Scratch:
         env = self.env
         if not hasattr(self._local, "sums"):
             self._local.sums = sums_for(env, *self._grid)
         features, scores = np.zeros((env.stop + 1, len(FEATURES))), np.zeros(env.stop + 1)
         paths, spare = np.zeros(env.stop, PATHS), np.zeros(env.stop + 1, np.uint16)
-        return Desk(np.zeros((states, env.stop + 1), CELL), paths, features, scores, spare, self._local.sums)
+        return Scratch(
+            np.zeros((states, env.stop + 1), CELL), paths, features, scores, spare, self._local.sums
+        )
 
-    def _judge(self, beliefs: Array, features: int) -> tuple[Array, Array]:
+    def _score(self, beliefs: Array, features: int) -> tuple[Array, Array]:
         found = np.empty(beliefs.shape), np.empty((*beliefs.shape, features))
-        space = self._space if self.plan.optimal else unreduced(self.env)
-        judge(self.rules, space, self.plan, self._desk(), _int16(beliefs), *found)
+        space = self._space if self.params.optimal else unreduced(self.env)
+        score_beliefs(self.rules, space, self.params, self._scratch(), _int16(beliefs), *found)
         return found
 
     def _solve(self) -> None:
@@ -159,7 +159,7 @@ class Agent:
         if 8 * reduction.size > self.memory:
             raise self._too_large()
         table = Values(_NO_KEYS, np.full(reduction.size, np.nan))
-        self.plan = self.plan._replace(solved=table)
+        self.params = self.params._replace(solved=table)
         if not reduction.by_branch:
             self._evaluate(table, self.beliefs)
             return
@@ -174,7 +174,7 @@ class Agent:
     def _evaluate(self, table: Values, beliefs: Array) -> Array:
         space, beliefs = self._reduction.tables.space, _int16(beliefs)
         hidden = int((beliefs == HIDDEN).sum(1).max())
-        desk = self._desk(2 + hidden * (hidden + 1) // 2 * self.env.values.shape[1])
+        scratch = self._scratch(2 + hidden * (hidden + 1) // 2 * self.env.values.shape[1])
         q, done, stored = np.full(beliefs.shape, np.nan), 0, 0
         with self._progress(self._reduction.size) as advance:
             while done < len(beliefs):
@@ -182,7 +182,7 @@ class Agent:
                     table = self._doubled(table)
                 room = min(len(table.keys) // 2 - stored, _STRIDE) if len(table.keys) else _STRIDE
                 rest = beliefs[done:], q[done:]
-                finished, left = evaluate(self.rules, space, self.plan, desk, table, *rest, room)
+                finished, left = evaluate(self.rules, space, self.params, scratch, table, *rest, room)
                 done, stored = done + finished, stored + room - left
                 advance(stored, "at most")
         return q
@@ -199,7 +199,7 @@ class Agent:
     def _too_large(self) -> TooLargeError:
         size = Decimal(self._reduction.size)  # it may be beyond a float
         need = f"{size:.3g} beliefs ({size * 8 / 10**9:.3g} GB), and the limit is {self.memory / 1e9:.3g} GB"
-        if self.plan.optimal:
+        if self.params.optimal:
             return TooLargeError(
                 f"an exact solution needs a table of {need}. Use a policy from playout mouselab train "
                 "(with --samples for its Q values), priors with fewer values, --forward-only, "
@@ -213,7 +213,7 @@ class Agent:
 
 def features_of(env: Env, beliefs: Array) -> Array:
     """[B, n + 1, F]. The rows of nodes that are shown mean nothing."""
-    return Agent(env, Policy.weighing(vpi_full=1))._judge(beliefs, len(FEATURES))[1]
+    return Agent(env, Policy.weighing(vpi_full=1))._score(beliefs, len(FEATURES))[1]
 
 
 def _hashed(size: int) -> Values:

@@ -7,7 +7,7 @@ import polars as pl
 
 from playout.domains.mouselab.config import BeliefsConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
-from playout.domains.mouselab.spelling import name_of, number
+from playout.domains.mouselab.env_files import name_of, number
 from playout.errors import InputError, brief
 from playout.io.tables import read_table, table_format
 from playout.io.text import read_text
@@ -75,9 +75,8 @@ def outcomes_of(env: Env, values: Sequence[object], *, partial: bool = False) ->
         elif given is not None or not partial:
             outcome = prior.outcome(value := number(given, f"node {name}"))
             if outcome is None:
-                support = ", ".join(f"{own:.12g}" for own in prior.values[:12]) + ", ..." * (
-                    len(prior.values) > 12
-                )
+                more = ", ..." * (len(prior.values) > 12)
+                support = ", ".join(f"{own:.12g}" for own in prior.values[:12]) + more
                 raise InputError(f"node {name} is {value:.12g}, outside its prior's support: {support}")
             outcomes[node] = outcome
     return outcomes

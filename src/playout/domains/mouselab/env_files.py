@@ -8,7 +8,6 @@ from typing import Any
 
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env import ROOT_PRIOR, Env, Prior, Tree
-from playout.domains.mouselab.spelling import name_of, number
 from playout.errors import InputError, brief
 from playout.io.json_text import read_json
 from playout.io.limits import PRIOR_VALUES, TREE_DEPTH, TREE_NODES
@@ -50,15 +49,11 @@ def env_of(config: EnvConfig, cost: float | None = None) -> Env:
     tree = _tree(fields, config.env)
     source = config.priors or config.env
     priors = _priors(_fields(source) if config.priors else fields, tree, config.resolution, source)
-    own = {
-        node: abs(number(given, where)) for node, given, where in _by_node(fields, "costs", tree, config.env)
-    }
+    own = {node: abs(number(x, where)) for node, x, where in _by_node(fields, "costs", tree, config.env)}
     env = Env(
         tree=tree,
         priors=priors,
-        costs=tuple(
-            own.get(node, usual) + config.depth_cost * depth for node, depth in enumerate(tree.depths)
-        ),
+        costs=tuple(own.get(node, usual) + config.depth_cost * d for node, d in enumerate(tree.depths)),
         parent_surcharge=config.parent_surcharge,
         child_surcharge=config.child_surcharge,
         distance_cost=config.distance_cost,
@@ -120,9 +115,8 @@ def _from_branching(branching: Any, source: str) -> Tree:
         branching = [int(n) if type(n) is float and n.is_integer() else n for n in branching]
     if not isinstance(branching, list) or any(type(count) is not int or count < 1 for count in branching):
         raise InputError(f"{source}: branching should be whole numbers from 1 up, found {brief(branching)}")
-    _check_size(
-        max(branching, default=0), len(branching), source
-    )  # before the products, which could take long
+    # Before the products, which could take long.
+    _check_size(max(branching, default=0), len(branching), source)
     _check_size(sum(math.prod(branching[:d]) for d in range(len(branching) + 1)), 0, source)
     return Tree.from_branching(branching)
 
@@ -236,3 +230,22 @@ def _prior(fields: Any, bins: int, where: str) -> Prior:
         if prob:
             merged[value + 0.0] = merged.get(value, 0.0) + prob / total
     return Prior(tuple(merged), tuple(merged.values()))
+
+
+def number(value: object, what: str) -> float:
+    """A finite number, or text that spells one."""
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        try:
+            found = float(value.replace("−", "-") if isinstance(value, str) else value)
+        except (ValueError, OverflowError):
+            found = math.nan
+        if math.isfinite(found):
+            return found
+    raise InputError(f"{what} should be a number, found {brief(value)}")
+
+
+def name_of(value: object) -> str:
+    """An id as text, so that 3, "3" and 3.0 name one thing."""
+    text = str(value).strip()
+    whole = text.removesuffix(".0")
+    return whole if whole.removeprefix("-").isdecimal() else text

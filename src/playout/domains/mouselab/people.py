@@ -13,7 +13,7 @@ import polars as pl
 
 from playout.domains.mouselab.beliefs import outcomes_of
 from playout.domains.mouselab.env import Array, Env
-from playout.domains.mouselab.spelling import name_of, number
+from playout.domains.mouselab.env_files import name_of, number
 from playout.errors import InputError, brief
 from playout.io.json_text import parse_cell
 from playout.io.tables import Table, read_table
@@ -58,10 +58,8 @@ class People:
         for row, (node, trial) in enumerate(zip(actions.tolist(), trials.tolist(), strict=True), 1):
             if node != env.stop:
                 beliefs[row] = beliefs[row - 1]
-                beliefs[row, node], beliefs[row, -1] = (
-                    self.truths[trial, node],
-                    node if env.distance_cost else 0,
-                )
+                beliefs[row, node] = self.truths[trial, node]
+                beliefs[row, -1] = node if env.distance_cost else 0
         return Decisions(beliefs, actions, trials)
 
 

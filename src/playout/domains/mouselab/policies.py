@@ -8,9 +8,9 @@ from typing import Self
 
 from playout.domains.mouselab.config import EnvConfig, MouselabConfig, PolicyConfig
 from playout.domains.mouselab.env import TIE
-from playout.domains.mouselab.forms import Detail
+from playout.domains.mouselab.env_files import number
 from playout.domains.mouselab.kernels.features import FEATURES
-from playout.domains.mouselab.spelling import number
+from playout.domains.mouselab.reduction import Detail
 from playout.errors import InputError, brief
 from playout.io.folder import RunFolder
 from playout.io.json_text import read_json

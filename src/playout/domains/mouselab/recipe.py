@@ -9,36 +9,28 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from torch import Tensor
 
 from playout.core.choose import Choose, Greedy, Sample
-from playout.core.types import Episodes, Setup
+from playout.core.types import Setup
 from playout.domains.mouselab.agent import Agent, TooLargeError
+from playout.domains.mouselab.bmps import BMPSPolicy, with_weight_search
 from playout.domains.mouselab.config import MouselabConfig
-from playout.domains.mouselab.env import Array, Env
+from playout.domains.mouselab.env import Env
 from playout.domains.mouselab.env_files import env_of, is_named
-from playout.domains.mouselab.jobs.rollouts import Yoke, recorded
 from playout.domains.mouselab.people import read_people, read_trials
-from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
-from playout.domains.mouselab.training.search import BMPSPolicy, weight_search
-from playout.domains.mouselab.training.task import MouselabTask
-from playout.domains.mouselab.training.trees import trees
+from playout.domains.mouselab.pictures import trees
+from playout.domains.mouselab.policies import NAMED
+from playout.domains.mouselab.rollouts import Yoke, recorded
+from playout.domains.mouselab.task import MouselabTask, click_counts, show_episode
 from playout.errors import InputError
-from playout.io.files import write_manifest
 from playout.io.tables import write_table
 from playout.nn.mlp import MLPPolicy, flat_features
 from playout.seeds import derive_seed
-from playout.trainer.config import (
-    EvalConfig,
-    resolved,
-)
-from playout.trainer.evaluation import Evaluation, summarize
-from playout.trainer.findings import Bars, Curves, Estimate, Picture, Verdict, return_curves
-from playout.trainer.learners import (
-    against_untrained,
-    rollout_recipe,
-)
-from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.config import EvalConfig, resolved
+from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Estimate, Picture, Verdict, return_curves
+from playout.trainer.learners import against_untrained, rollout_recipe
+from playout.trainer.recipe import Recipe, Workspace
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
 _PICTURED = 1000
@@ -88,12 +80,14 @@ def recipe(config: MouselabConfig, workspace: Workspace) -> Recipe:
         dev=dev,
         test=test,
         read=lambda path: torch.from_numpy(read_trials(env, path).truths),
-        show=partial(_show, env),
-        metrics=_metrics,
+        show=partial(show_episode, env),
+        metrics=click_counts,
     )
     if config.learner == "bayes":
         yoke = Yoke.to(env, read_people(env, data / _PEOPLE)) if config.data else None
-        return _search(config, workspace, setup, env, yoke)
+        setup = replace(setup, policy=BMPSPolicy(env))  # sampling from it breaks ties uniformly
+        plain = _planning(config, workspace, setup, env, Sample(), "myopic")
+        return with_weight_search(plain, config, workspace, yoke)
     assert config.width is not None, "the config is resolved"
     inputs = flat_features(task.reset(test[:1], torch.Generator()).obs).shape[1]
     setup = replace(setup, policy=MLPPolicy(inputs, env.stop + 1, config.width))
@@ -135,62 +129,3 @@ def _planning(
         verdict=verdict,
         pictures=pictures,
     )
-
-
-def _search(
-    config: MouselabConfig, workspace: Workspace, setup: Setup, env: Env, yoke: Yoke | None
-) -> Recipe:
-    """BMPS weights, by Bayesian search over compiled rollouts."""
-    bmps, episodes = BMPSPolicy(env), config.batch_size or 1
-    # Sampling breaks ties uniformly.
-    plain = _planning(config, workspace, replace(setup, policy=bmps), env, Sample(), "myopic")
-
-    def measure(split: str, policy: Policy) -> tuple[Array, Array]:
-        """Returns and counts of clicks. Every policy meets the same draws, which makes comparisons sharp."""
-        agent, seed = Agent(env, policy), derive_seed(config.seed, "rollouts", split)
-        if yoke is None:
-            return agent.play(env.blank(), episodes, seed)[:2]
-        repeats = max(episodes // len(yoke.firsts), 1)
-        return agent.play(yoke.beliefs, repeats, seed, firsts=yoke.firsts, truths=yoke.truths)[:2]
-
-    def start() -> Learner:
-        assert config.form is not None, "the config is resolved"
-        return weight_search(
-            bmps, config.form, lambda policy: float(measure("train", policy)[0].mean()), config.seed
-        )
-
-    def validate() -> Evaluation:
-        returns, clicks = measure("dev", bmps.agent.policy)
-        problem = np.arange(returns.size) if yoke is None else yoke.trials.repeat(returns.shape[1])
-        return summarize([{"problem": problem, "return": returns.ravel(), "length": clicks.ravel() + 1}])
-
-    def export() -> None:
-        path = workspace.folder.policy.with_name(WEIGHTS_FILE)
-        write_manifest(path, "weights", {"weights": bmps.agent.policy.named})
-
-    def pictures(result: Evaluation) -> list[Picture]:
-        curves = Curves("Mean return", "", {"best so far, on dev": "dev/return", "training": "train/return"})
-        weights = [Estimate(*pair) for pair in bmps.agent.policy.named.items()]
-        return [curves, Bars("BMPS weights", "What the search found.", weights), *plain.pictures(result)[1:]]
-
-    def describe(result: Evaluation) -> str:
-        weights = ", ".join(f"{name} {weight:.4g}" for name, weight in bmps.agent.policy.named.items())
-        return f"{result}\nweights: {weights}"
-
-    stages = [Stage("training", bmps, config, start, validate)]
-    return replace(
-        plain, stages=stages, check=lambda: None, export=export, pictures=pictures, describe=describe
-    )
-
-
-def _metrics(episodes: Episodes) -> dict[str, Tensor]:
-    return {"observations": episodes.lengths - 1}
-
-
-def _show(env: Env, episodes: Episodes, row: int) -> str:
-    values = env.rewards(episodes.problems[int(episodes.problem[row])].cpu().numpy())
-    nodes = [
-        env.tree.listed[action] for action in episodes.actions[row, : int(episodes.lengths[row]) - 1].tolist()
-    ]
-    clicks = "".join(f"{env.tree.names[node]} shows {values[node]:g}, " for node in nodes)
-    return f"{clicks}stop: return {episodes.returns[row]:g}"

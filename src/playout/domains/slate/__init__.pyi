@@ -1,2 +1,3 @@
-from .config import SlateConfig as SlateConfig, SlateOnlineConfig as SlateOnlineConfig
-from .serving import load as load
+from .config import SlateConfig as SlateConfig
+from .config import SlateOnlineConfig as SlateOnlineConfig
+from .reranker import load as load

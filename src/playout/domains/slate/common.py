@@ -8,37 +8,27 @@ from typing import Any, TypeVar
 
 import torch
 
-from playout.algorithms.optimizer import Optimizer
 from playout.core.batch import take
-from playout.core.types import Episodes, Metrics, Reward, Setup
+from playout.core.types import Episodes, Reward, Setup
 from playout.domains.slate import findings
 from playout.domains.slate.config import LogConfig, SlateConfig, SlateOnlineConfig
 from playout.domains.slate.data import dataset
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.metrics import agreement
-from playout.domains.slate.models.networks import Networks, Shape
-from playout.domains.slate.serving import save_reranker
+from playout.domains.slate.models.generator import Networks, Shape
+from playout.domains.slate.reranker import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
-from playout.domains.slate.verdict import in_words
 from playout.errors import InputError
 from playout.seeds import derive_seed
-from playout.trainer.config import (
-    RunPlayConfig,
-    with_defaults,
-)
+from playout.trainer.config import RunPlayConfig, with_defaults
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import (
-    optimizer_of,
-)
 from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace, examples
 
 C = TypeVar("C", SlateConfig, SlateOnlineConfig)
 
 _DEV_LISTS = 2000
-_PAIRS = 1_000_000  # of a step and a candidate, scored at once
 
 
 def store_log(config: C, data: Path, needs_clicks: bool = True) -> tuple[C, Schema]:
@@ -57,9 +47,8 @@ def store_log(config: C, data: Path, needs_clicks: bool = True) -> tuple[C, Sche
     schema, requests = stored.schema, stored.requests
     has_spares = bool((requests.count > requests.length).float().mean() > 0.5)
     expand = 0.0 if has_spares or config.from_logs or not schema.ordered else 1.0
-    return with_defaults(
-        config, k=schema.k, expand=expand, generator="pointer" if schema.ordered else "mlp"
-    ), schema
+    generator = "pointer" if schema.ordered else "mlp"
+    return with_defaults(config, k=schema.k, expand=expand, generator=generator), schema
 
 
 def setup_of(
@@ -84,12 +73,6 @@ def with_borrowed(config: LogConfig, setup: Setup) -> Setup:
     return replace(setup, train=_expanded(config, setup.train, "train"))
 
 
-def optimizer_for(config: LogConfig, workspace: Workspace, setup: Setup) -> Optimizer:
-    requests: Requests = setup.train
-    at_once = max(_PAIRS // int(requests.length.max() * requests.count.max()), 1)
-    return optimizer_of(config, workspace, setup.policy, decay_over=config.steps, micro_batch=at_once)
-
-
 def reranker_recipe(
     workspace: Workspace,
     schema: Schema,
@@ -106,30 +89,12 @@ def reranker_recipe(
         inputs=lambda: {"logged lists": dataset.digest(workspace.folder.data)},
         player=player,
         export=lambda: save_reranker(workspace.folder, schema, shape, networks, best_of),
-        describe=lambda result: in_words(result, source(result), unit),
+        describe=lambda result: findings.in_words(result, source(result), unit),
         split=lambda: "held out",
         verdict=lambda result: findings.verdict(result, unit),
         pictures=lambda result: findings.pictures(result, unit, examples(player)),
         **own,
     )
-
-
-def fixed_positions(held_out: Requests) -> float:
-    """How seldom the log moves an item, among the lists that the judge learns from."""
-    pool, rows, valid = held_out.logged()
-    assert pool.names is not None
-    items = pool.names["item"].gather(rows[valid].numpy())
-    return agreement(items.rank("dense").to_numpy(), valid.nonzero()[:, 1].numpy())
-
-
-def rl_scalars(metrics: Metrics) -> Metrics:
-    """The learner's figures under the names that Baidu's code gives them."""
-    losses = [value for name, value in metrics.items() if name.partition("/")[0] == "loss"]
-    theirs = {"first_q": "rl_1st_Q", "loss/response": "env_loss", "loss/credit": "credit_loss"}
-    renamed = {name: metrics[ours] for ours, name in theirs.items() if ours in metrics}
-    if not losses:  # evolution strategies have none
-        return {}
-    return {"rl_reward": metrics["return"] / metrics["length"], "rl_loss": sum(losses), **renamed}
 
 
 def _expanded(config: LogConfig, requests: Requests, split: str) -> Requests:

@@ -1,29 +1,40 @@
 """The lift of a re-ranker: by a judge that training never saw, or off policy if the log allows it."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from playout.core.intervals import bootstrap_interval
 from playout.core.types import Episodes
-from playout.domains.slate import off_policy
 from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.requests import Requests, lookup
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.fitting import prediction_metrics
-from playout.domains.slate.metrics import ndcg
-from playout.domains.slate.models.clicks import Frozen
+from playout.domains.slate.metrics import (
+    Floats,
+    agreement,
+    doubly_robust,
+    importance_weights,
+    ndcg,
+    off_policy_estimates,
+)
+from playout.domains.slate.models.clicks import FrozenModel
+from playout.domains.slate.stages import prediction_metrics
 from playout.domains.slate.task import lists_of, requests_of
-from playout.domains.slate.verdict import conclude
 from playout.errors import InputError
 from playout.trainer.evaluation import Evaluation, Figures
 
 _ENOUGH_MATCHES = 200  # the effective sample size from which an off-policy estimate leads
 _MEAN_WEIGHT = (0.8, 1.25)  # it is 1 if the logging policy could have shown every new list
 
+_FIXED = 0.5  # above this agreement of positions, a judge cannot show a lift
 
-def measure(judge: Frozen, k: int, episodes: Episodes) -> dict[str, Tensor]:
+
+def measure(judge: FrozenModel, k: int, episodes: Episodes) -> dict[str, Tensor]:
     """For each episode, what `estimate` needs: [B], [B, judges] or [B, k]."""
     requests, ours = requests_of(episodes), lists_of(episodes)
     actions, valid = requests.logged_actions(requests.length)
@@ -38,9 +49,7 @@ def measure(judge: Frozen, k: int, episodes: Episodes) -> dict[str, Tensor]:
         "claims": pad(episodes.rewards, (0, spare)),
     }
     if (propensities := requests.pool.propensities) is not None:
-        weights = off_policy.importance_weights(
-            episodes.actions, actions, lookup(propensities, given.rows), valid
-        )
+        weights = importance_weights(episodes.actions, actions, lookup(propensities, given.rows), valid)
         figures["weights"] = pad(weights, (0, spare), mode="replicate")
     return figures
 
@@ -48,10 +57,10 @@ def measure(judge: Frozen, k: int, episodes: Episodes) -> dict[str, Tensor]:
 def estimate(
     config: SlateConfig,
     schema: Schema,
-    evaluator: Frozen,
+    evaluator: FrozenModel,
     requests: Requests,
     found: Figures,
-    fixed_positions: float,
+    held_out: Requests,
 ) -> Evaluation:
     """From what `measure` has `found` of the lists that were built for `requests`."""
     value, baseline = found["judged"], found["given"]
@@ -61,15 +70,15 @@ def estimate(
         if (requests.shown == requests.count).all() and (clicked := ~np.isnan(found["ndcg"])).any():
             figures |= {name: found[name][clicked].mean() for name in ("ndcg", "given_ndcg")}
         figures |= prediction_metrics(evaluator.model, schema, requests)
-    figures["fixed_positions"] = fixed_positions
+    figures["fixed_positions"] = fixed_positions(held_out)
     if "weights" in found:
         parts = found["weights"], found["clicks"], found["claims"]
-        figures |= off_policy.estimates(*parts)
+        figures |= off_policy_estimates(*parts)
         sound = figures["effective_sample_size"] >= _ENOUGH_MATCHES
         sound &= _MEAN_WEIGHT[0] <= figures["mean_weight"] <= _MEAN_WEIGHT[1]
         if config.headline == "off-policy" or (config.headline == "auto" and sound):
             figures["off_policy"] = True
-            value = off_policy.doubly_robust(*parts)[:, None]
+            value = doubly_robust(*parts)[:, None]
             baseline = found["clicks"].sum(1, keepdims=True)
     plain = {name: x if isinstance(x, bool) else float(x) for name, x in figures.items()}
     return conclude(value, baseline, requests.query.numpy()[found["problem"]], found["length"], plain)
@@ -81,3 +90,34 @@ def require_propensities(config: SlateConfig, requests: Requests, source: Path) 
             f"an off-policy estimate needs the chance with which each item was shown, and {source} has "
             "no propensity column. Name it with --propensity-column, or leave the headline to the judge."
         )
+
+
+def conclude(
+    value: Floats,
+    baseline: Floats,
+    query: NDArray[np.int64],
+    lengths: Floats,
+    figures: Mapping[str, float],
+) -> Evaluation:
+    """`value` and `baseline` [B, M] are M opinions of each new list and of the list that it replaces."""
+    gain = value - baseline
+    lift: dict[str, float] = {"baseline": float(baseline.mean()), "lift": float(gain.mean())}
+    if bounds := bootstrap_interval(gain, query, seed=0):
+        lift |= {"lift_low": bounds[0], "lift_high": bounds[1]}
+    lift["lift_shown"] = bounds is not None and bounds[0] > 0 and not confounded(figures)
+    known = {name: figure for name, figure in figures.items() if math.isfinite(figure)}
+    interval = bootstrap_interval(value, query, seed=0)
+    return Evaluation(len(value), float(value.mean()), interval, float(lengths.mean()), lift | known)
+
+
+def confounded(figures: Mapping[str, float]) -> bool:
+    """Whether the verdict is a model's, from a log that cannot tell a good item from a good position."""
+    return figures.get("fixed_positions", 0) > _FIXED and not figures.get("off_policy")
+
+
+def fixed_positions(held_out: Requests) -> float:
+    """How seldom the log moves an item, among the lists that the judge learns from."""
+    pool, rows, valid = held_out.logged()
+    assert pool.names is not None
+    items = pool.names["item"].gather(rows[valid].numpy())
+    return agreement(items.rank("dense").to_numpy(), valid.nonzero()[:, 1].numpy())

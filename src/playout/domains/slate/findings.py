@@ -1,16 +1,79 @@
-"""What the report shows of a re-ranker: above all, what its training model claims beside what is judged."""
+"""What the terminal and the report say of a re-ranker.
 
-from playout.domains.slate.verdict import confounded
-from playout.io.terminal import counted
+Above all, they set what its training model claims beside what is judged.
+"""
+
+from collections.abc import Iterator
+
+from playout.domains.slate.estimates import confounded
+from playout.io.terminal import counted, interval_words
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
 
+_PREDICTION = {
+    "auc": "AUC",
+    "log_loss": "log loss",
+    "list_correlation": "list correlation",
+    "list_rmse": "list RMSE",
+}
+_FIGURES = {
+    "logged": "The logged lists really got",
+    "evaluator_claim": "The training evaluator claims",
+    "simulator_claim": "The training simulator claims",
+    "judge": "The judge says",
+    "ips": "Off policy: IPS",
+    "snips": "Off policy: self-normalised",
+    "cascade_ips": "Off policy: cascade IPS",
+    "cascade_snips": "Off policy: cascade self-normalised",
+    "doubly_robust": "Off policy: doubly robust",
+    "effective_sample_size": "Effective sample size",
+}
+
 _CLAIMS = {"evaluator_claim": "evaluator", "simulator_claim": "simulator"}
 _PAIRED = "The difference is taken list by list, so its interval can be narrower than the result's."
-_FIXED = (
+_IN_PLACE = (
     "The log keeps its items in place, so no model can tell a good item from a good position. "
     "Shuffle some lists, and train again."
 )
+
+
+def in_words(result: Evaluation, source: str, unit: str) -> str:
+    """`source` is whose estimate leads, and `unit` what a list earns."""
+    found = result.metrics
+    interval = interval_words(result.ci95, ".3f")
+    verdict = "No lift can be shown."
+    if found["lift_shown"]:
+        share = f" ({found['lift'] / found['baseline']:+.0%})" if found["baseline"] > 0 else ""
+        verdict = f"That is a lift of {found['lift']:.3f}{share}."
+    lines = [f"{result.mean_return:.3f} {unit} a list{interval}, by {source}. {verdict}"]
+    lines += [f"  {label:<37}{text}" for label, text in _details(result)]
+    if confounded(found):
+        lines.append(
+            f"The log keeps its items in place ({found['fixed_positions']:.0%} of the time), so no "
+            "model can tell a good item from a good position. Shuffle some lists, and train again."
+        )
+    if "effective_sample_size" in found and not found["off_policy"]:
+        lines.append(
+            "The off-policy estimates rest on the logged lists that match the new ones, and do not lead."
+        )
+    return "\n".join(lines)
+
+
+def _details(result: Evaluation) -> Iterator[tuple[str, str]]:
+    found = result.metrics
+    yield "Lists", f"{result.episodes:,}"
+    yield "The given order, by the same measure", f"{found['baseline']:.3f}"
+    interval = f" ({found['lift_low']:+.3f} to {found['lift_high']:+.3f})" if "lift_low" in found else ""
+    yield "Difference", f"{found['lift']:+.3f}{interval}"
+    for name, label in _FIGURES.items():
+        if name in found and (name != "judge" or found["off_policy"]):
+            yield label, f"{found[name]:,.3f}"
+    if "ndcg" in found:
+        yield "NDCG on the logged responses", f"{found['ndcg']:.4f} (given order {found['given_ndcg']:.4f})"
+    for name, label in _PREDICTION.items():
+        if name in found:
+            alone = found[f"position_{name}"]
+            yield f"Evaluator's {label}", f"{found[name]:.4f} (position alone {alone:.4f})"
 
 
 def verdict(result: Evaluation, unit: str) -> Verdict:
@@ -21,7 +84,7 @@ def verdict(result: Evaluation, unit: str) -> Verdict:
         result=Estimate("re-ranked", result.mean_return, result.ci95),
         baseline=Estimate("given order", found["baseline"]),
         gain=estimate_in(found, "lift"),
-        doubt=_FIXED * confounded(found),
+        doubt=_IN_PLACE * confounded(found),
         notes=(f"These are estimates, from {_source(result)}. {_PAIRED}",),
     )
 

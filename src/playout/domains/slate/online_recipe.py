@@ -1,14 +1,11 @@
 """`playout slate online`: rounds of collecting, training and testing against a frozen simulator."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from playout.algorithms.q import QLearning
 from playout.core.batch import take
@@ -16,42 +13,31 @@ from playout.core.choose import Forced, Greedy
 from playout.core.collectors import Replay
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Metrics
-from playout.domains.slate.common import (
-    fixed_positions,
-    optimizer_for,
-    reranker_recipe,
-    rl_scalars,
-    setup_of,
-    store_log,
-    with_borrowed,
-)
+from playout.domains.slate.common import reranker_recipe, setup_of, store_log, with_borrowed
 from playout.domains.slate.config import SlateOnlineConfig
 from playout.domains.slate.data.dataset import Dataset
-from playout.domains.slate.data.requests import Lists, Requests
-from playout.domains.slate.fitting import fit_clicks, fit_judge
-from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
-from playout.domains.slate.models.networks import Shape, make_networks
-from playout.domains.slate.responses import ResponseFit
-from playout.domains.slate.task import SlateTask, logged_episodes, requests_of, simulated
-from playout.domains.slate.verdict import conclude
-from playout.errors import InputError, PlayoutError, RewardError, brief, describe
-from playout.io.objects import import_object, names_object
-from playout.trainer.config import (
-    Q_LEARNERS,
-    EvalConfig,
-    RunPlayConfig,
-    resolved,
+from playout.domains.slate.data.requests import Requests
+from playout.domains.slate.estimates import conclude, fixed_positions
+from playout.domains.slate.learners import ResponseFit, optimizer_for, rl_scalars
+from playout.domains.slate.models.clicks import Architecture, ClickModel, FrozenModel
+from playout.domains.slate.models.generator import Shape, make_networks
+from playout.domains.slate.stages import fit_clicks, fit_judge
+from playout.domains.slate.task import (
+    Chances,
+    SlateTask,
+    fitted_simulator,
+    logged_episodes,
+    requests_of,
+    simulated,
+    users_simulator,
 )
+from playout.errors import InputError, brief
+from playout.io.objects import names_object
+from playout.trainer.config import Q_LEARNERS, EvalConfig, RunPlayConfig, resolved
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import (
-    configured,
-    rollouts_of,
-)
+from playout.trainer.learners import configured, rollouts_of
 from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
-
-Chances = Callable[[Lists, Tensor], Tensor]
-"""Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the chance of each response, [B, L]."""
 
 _ROUNDS = 20
 _LEVELS = 32
@@ -80,17 +66,20 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
     stored, stages = Dataset.load(workspace.folder.data), []
     schema, (train, dev, test) = stored.schema, map(stored.part, ("train", "dev", "test"))
     if other := _OTHER.get(config.simulator):  # a fitted simulator can be exploited, so it too gets judges
-        model = Frozen(ClickModel(schema, _OTHER[other], config.width, feedback=True))
-        judge = Frozen(
-            ClickModel(schema, other, config.width // 2, config.judges, feedback=True, informant=model)
+        model = FrozenModel(ClickModel(schema, _OTHER[other], config.width, feedback=True))
+        judge = FrozenModel(
+            ClickModel(schema, other, config.width // 2, config.judges, feedback=True, backbone=model)
         )
         stages.append(
             fit_clicks("simulator", config, workspace.backend, schema, model.model, train, dev, test)
         )
         stages.append(fit_judge(config, workspace.backend, judge.model, test))
-        simulator, judges = _fitted(model, 0), [_fitted(judge, member) for member in range(config.judges)]
+        simulator, judges = (
+            fitted_simulator(model, 0),
+            [fitted_simulator(judge, member) for member in range(config.judges)],
+        )
     else:
-        judges = [simulator := _supplied(config.simulator)]
+        judges = [simulator := users_simulator(config.simulator)]
         first = take(train, torch.arange(1)).logged(torch.ones(1, dtype=torch.int64))
         schema = replace(schema, top=max(schema.top, simulator(first, torch.zeros(1, 0)).shape[1] - 1.0))
     shape = Shape(config.learner, config.generator, config.width)
@@ -159,38 +148,3 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
 
 def _scalars(metrics: Metrics, step: int) -> Metrics:
     return rl_scalars(metrics) | {"/inference/sim_responses": metrics["return"]}
-
-
-def _fitted(model: Frozen, member: int) -> Chances:
-    return lambda lists, earlier: model.chances(lists, pad(earlier, (0, 1)), member)[0, :, -1]
-
-
-def _supplied(name: str) -> Chances:
-    function = import_object(name)
-
-    def chances(lists: Lists, earlier: Tensor) -> Tensor:
-        names, rows = lists.pool.names, lists.rows.cpu().numpy()
-        assert names is not None
-        items = names["item"].gather(rows.ravel()).to_numpy().reshape(rows.shape)
-        try:
-            result = function(
-                names["list"].gather(rows[:, 0]).to_numpy(), items, earlier.long().cpu().numpy()
-            )
-            found = np.asarray(result, dtype=np.float64)
-        except PlayoutError:
-            raise
-        except Exception as error:
-            first = brief(names["list"][int(rows[0, 0])])
-            raise RewardError(
-                f"{name} raised {describe(error)} for a batch that starts with list {first}"
-            ) from error
-        table = np.stack([1 - found, found], 1) if found.ndim == 1 else found
-        shaped = table.ndim == 2 and len(table) == len(rows)
-        if not (shaped and (table >= 0).all() and np.allclose(table.sum(1), 1, atol=1e-3)):
-            raise InputError(
-                f"{name} should return the chance of a click, [{len(rows)}], or of each response from 0 up, "
-                f"[{len(rows)}, levels] with rows that add up to 1; found {brief(found.tolist())}"
-            )
-        return torch.from_numpy(table).float().to(lists.rows.device)
-
-    return chances

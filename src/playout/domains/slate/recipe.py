@@ -7,44 +7,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from playout.algorithms.ppo import KLPenalty
-from playout.algorithms.q import QLearning
 from playout.core.choose import Greedy
-from playout.core.collectors import Replay
 from playout.core.types import Episodes, Metrics, Setup
-from playout.domains.slate.common import (
-    fixed_positions,
-    optimizer_for,
-    reranker_recipe,
-    rl_scalars,
-    setup_of,
-    store_log,
-    with_borrowed,
-)
+from playout.domains.slate.common import reranker_recipe, setup_of, store_log, with_borrowed
 from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.estimates import estimate, measure, require_propensities
-from playout.domains.slate.fitting import fit_clicks, fit_judge, fit_logger
-from playout.domains.slate.models.clicks import Architecture, ClickModel, Frozen
-from playout.domains.slate.models.generator import Generator
-from playout.domains.slate.models.networks import Shape, make_networks, self_taught
-from playout.domains.slate.responses import ResponseFit
-from playout.domains.slate.task import Attempts, SlateTask, lists_of, logged_episodes
+from playout.domains.slate.learners import entropy_weight, learner_for, rl_scalars
+from playout.domains.slate.models.clicks import Architecture, ClickModel, FrozenModel
+from playout.domains.slate.models.generator import Shape, make_networks, with_own_encoder
+from playout.domains.slate.stages import fit_clicks, fit_judge, fit_logging_policy
+from playout.domains.slate.task import Attempts, SlateTask, lists_of
 from playout.errors import InputError
-from playout.trainer.config import (
-    Q_LEARNERS,
-    EvalConfig,
-    RunPlayConfig,
-    resolved,
-    with_defaults,
-)
+from playout.trainer.config import EvalConfig, RunPlayConfig, resolved, with_defaults
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import (
-    configured,
-    learner_of,
-    policy_gradient,
-    rollouts_of,
-)
 from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 
@@ -58,9 +34,8 @@ def prepare(config: SlateConfig, data: Path) -> SlateConfig:
         raise InputError(f"{config.learner} learns from its own lists; with from_logs, use q or supervised")
     if config.pessimism and config.evaluators < 2:
         raise InputError("pessimism needs evaluators to be 2 or more, so that they can disagree")
-    config, schema = store_log(
-        replace(config, from_logs=config.from_logs or config.learner == "supervised"), data
-    )
+    config = replace(config, from_logs=config.from_logs or config.learner == "supervised")
+    config, schema = store_log(config, data)
     if config.learner == "auto":
         learner = "supervised" if not schema.ordered else "q" if config.from_logs else "rloo"
         config = replace(config, learner=learner, from_logs=learner != "rloo")  # type: ignore[arg-type]
@@ -80,23 +55,17 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
     networks = make_networks(schema, shape)
     evaluator = networks.evaluator
     assert evaluator is not None
-    other: Architecture = "lstm" if config.evaluator == "gru" else "bilstm"
-    judge = Frozen(
-        ClickModel(
-            schema,
-            other if schema.ordered else "pointwise",
-            config.width // 2,
-            config.judges,
-            informant=evaluator,
-        )
-    )
+    kind: Architecture = "pointwise"
+    if schema.ordered:  # the judge is of another kind than the evaluator
+        kind = "lstm" if config.evaluator == "gru" else "bilstm"
+    judge = FrozenModel(ClickModel(schema, kind, config.width // 2, config.judges, backbone=evaluator))
     stages = [
         fit_clicks("evaluator", config, backend, schema, evaluator.model, train, dev, test),
         fit_judge(config, backend, judge.model, test),
     ]
-    logger = self_taught(schema, shape, plans=True) if config.kl_coef else None
-    if logger is not None:
-        stages.append(fit_logger(config, backend, logger, train, dev))
+    logging_policy = with_own_encoder(schema, shape, plans=True) if config.kl_coef else None
+    if logging_policy is not None:
+        stages.append(fit_logging_policy(config, backend, logging_policy, train, dev))
 
     def claim(episodes: Episodes) -> Tensor:
         """What the evaluators expect of each item of the finished lists."""
@@ -111,13 +80,13 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
 
     def objective(episodes: Episodes) -> Tensor:
         """The reward less the KL cost of always serving these lists, so that selection heeds both."""
-        return reward(episodes) + ((config.kl_coef or 0) * logger.score(episodes).logprobs if logger else 0)
+        return reward(episodes) + (
+            (config.kl_coef or 0) * logging_policy.score(episodes).logprobs if logging_policy else 0
+        )
 
     def opinions(episodes: Episodes) -> dict[str, Tensor]:
-        return {
-            "judge": judge.expected(lists_of(episodes)).mean(0).sum(1),
-            "evaluator": claim(episodes).sum(1),
-        }
+        judged = judge.expected(lists_of(episodes)).mean(0)
+        return {"judge": judged.sum(1), "evaluator": claim(episodes).sum(1)}
 
     setup = setup_of(config, stored, SlateTask(schema.k), networks, claim)
 
@@ -125,9 +94,8 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         return replace(with_borrowed(config, setup), reward=reward)
 
     def validate() -> Evaluation:
-        result = workspace.validator(
-            replace(setup, reward=objective, metrics=opinions), batch_size=1000
-        ).evaluate()
+        watched = replace(setup, reward=objective, metrics=opinions)
+        result = workspace.validator(watched, batch_size=1000).evaluate()
         per_item = result.metrics["evaluator"] / result.mean_length
         curves = result.metrics | {f"/eps_greedy_sampling/reward-{config.evaluator}": per_item}
         if config.select_by == "judge":
@@ -135,31 +103,21 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         return replace(result, metrics=curves)
 
     def derived(metrics: Metrics, step: int) -> Metrics:
-        return rl_scalars(metrics) | (
-            {} if config.first_entropy is None else {"entropy_weight": _entropy(config, step)}
-        )
+        bonus = {} if config.first_entropy is None else {"entropy_weight": entropy_weight(config, step)}
+        return rl_scalars(metrics) | bonus
 
     def player(request: RunPlayConfig) -> Player:
         choose = Attempts(request.best_of) if request.best_of > 1 else Greedy()
         return workspace.player(replace(setup, metrics=partial(measure, judge, schema.k)), request, choose)
 
     def evaluate(request: EvalConfig) -> Evaluation:
-        served = player(
-            replace(request, best_of=request.best_of if request.best_of > 1 else config.best_of or 1)
-        )
+        served = player(request if request.best_of > 1 else replace(request, best_of=config.best_of or 1))
         require_propensities(config, served.setup.test, request.problems or config.log)
-        return estimate(config, schema, evaluator, served.setup.test, served.figures(), fixed_positions(test))
+        return estimate(config, schema, evaluator, served.setup.test, served.figures(), test)
 
-    stages.append(
-        Stage(
-            "training",
-            networks.policy,
-            config,
-            lambda: _learner(config, workspace, to_learn(), logger),
-            validate,
-            derived,
-        )
-    )
+    def start() -> Learner:
+        return learner_for(config, workspace, to_learn(), logging_policy)
+
     return reranker_recipe(
         workspace,
         schema,
@@ -167,31 +125,8 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         networks,
         player,
         source=lambda result: "the doubly robust estimate" if result.metrics["off_policy"] else "the judge",
-        stages=stages,
+        stages=[*stages, Stage("training", networks.policy, config, start, validate, derived)],
         check=lambda: require_propensities(config, test, config.log),
         setup=to_learn,
         evaluate=evaluate,
     )
-
-
-def _learner(config: SlateConfig, workspace: Workspace, setup: Setup, logger: Generator | None) -> Learner:
-    if config.learner == "es":
-        return learner_of(config, workspace, setup)
-    rollouts, optimizer = rollouts_of(config, workspace, setup), optimizer_for(config, workspace, setup)
-    logged = partial(logged_episodes, feedback=False) if config.from_logs else None
-    if config.learner == "supervised":
-        return Replay(rollouts, memory=1, logged=logged), ResponseFit(optimizer)
-    if config.learner in Q_LEARNERS:
-        algorithm = configured(QLearning, config, optimizer=optimizer, method=config.learner)
-        return configured(Replay, config, rollouts, logged=logged), algorithm
-    kl = KLPenalty(logger.score if logger else None, config.kl_coef or 0.0, config.kl_target)
-    return rollouts, policy_gradient(config, optimizer, kl, entropy=partial(_entropy, config))
-
-
-def _entropy(config: SlateConfig, step: int) -> float:
-    """The weight of the bonus, which falls quadratically from `first_entropy` to `entropy`.
-
-    A large bonus keeps the policy trying close alternatives while it learns, and a small one lets it settle.
-    """
-    first, last = config.first_entropy, config.entropy or 0.0
-    return last if first is None else last + (first - last) * (1 - step / (config.steps or 1)) ** 2

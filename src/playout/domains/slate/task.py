@@ -15,11 +15,17 @@ from playout.core.batch import take
 from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
+from playout.domains.slate.models.clicks import FrozenModel
+from playout.errors import InputError, PlayoutError, RewardError, brief, describe
+from playout.io.objects import import_object
 
 Respond = Callable[[Lists, Tensor, torch.Generator], tuple[Tensor, Tensor]]
 """Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the next response, and its reward."""
 
 SPREAD_TEMPERATURE = 0.1
+
+Chances = Callable[[Lists, Tensor], Tensor]
+"""Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the chance of each response, [B, L]."""
 
 
 class Seen(NamedTuple):
@@ -59,7 +65,7 @@ class SlateTask:
         return Step(state, Seen(action, response), free, reward, requests.length == picks.shape[1])
 
 
-def simulated(chances: Callable[[Lists, Tensor], Tensor], *, expected: bool = False) -> Respond:
+def simulated(chances: Chances, *, expected: bool = False) -> Respond:
     """Draw the response 0, 1, ... from `chances` [B, L]. With `expected`, its mean is paid in its place."""
 
     def respond(lists: Lists, earlier: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -137,3 +143,38 @@ def gumbel(step: int, candidates: int, attempts: int) -> NDArray[np.float64]:
     noise = np.random.default_rng(step).gumbel(size=(candidates, attempts))
     noise[:, 0] = 0
     return noise.T
+
+
+def fitted_simulator(model: FrozenModel, member: int) -> Chances:
+    return lambda lists, earlier: model.chances(lists, pad(earlier, (0, 1)), member)[0, :, -1]
+
+
+def users_simulator(name: str) -> Chances:
+    function = import_object(name)
+
+    def chances(lists: Lists, earlier: Tensor) -> Tensor:
+        names, rows = lists.pool.names, lists.rows.cpu().numpy()
+        assert names is not None
+        items = names["item"].gather(rows.ravel()).to_numpy().reshape(rows.shape)
+        try:
+            result = function(
+                names["list"].gather(rows[:, 0]).to_numpy(), items, earlier.long().cpu().numpy()
+            )
+            found = np.asarray(result, dtype=np.float64)
+        except PlayoutError:
+            raise
+        except Exception as error:
+            first = brief(names["list"][int(rows[0, 0])])
+            raise RewardError(
+                f"{name} raised {describe(error)} for a batch that starts with list {first}"
+            ) from error
+        table = np.stack([1 - found, found], 1) if found.ndim == 1 else found
+        shaped = table.ndim == 2 and len(table) == len(rows)
+        if not (shaped and (table >= 0).all() and np.allclose(table.sum(1), 1, atol=1e-3)):
+            raise InputError(
+                f"{name} should return the chance of a click, [{len(rows)}], or of each response from 0 up, "
+                f"[{len(rows)}, levels] with rows that add up to 1; found {brief(found.tolist())}"
+            )
+        return torch.from_numpy(table).float().to(lists.rows.device)
+
+    return chances

@@ -7,11 +7,22 @@ import numpy as np
 from playout.domains.mouselab.env import TIE, Array
 from playout.domains.mouselab.kernels.features import QUALITY_EV, Sums, describe
 from playout.domains.mouselab.kernels.jit import inlined, kernel, routine, signed
-from playout.domains.mouselab.kernels.rules import Rules, click_cost, clickable, stop_value
-from playout.domains.mouselab.kernels.space import Space, Values, copy, index_of, locate, place_of, reveal
+from playout.domains.mouselab.kernels.state import (
+    Rules,
+    Space,
+    Values,
+    click_cost,
+    clickable,
+    copy,
+    index_of,
+    locate,
+    place_of,
+    reveal,
+    stop_value,
+)
 
 
-class Plan(NamedTuple):
+class PolicyParams(NamedTuple):
     """A policy, as numbers."""
 
     optimal: bool
@@ -26,8 +37,8 @@ class Plan(NamedTuple):
     gap: float
 
 
-class Desk(NamedTuple):
-    """One thread's room to work."""
+class Scratch(NamedTuple):
+    """One thread's working arrays."""
 
     states: Array
     """[S, n + 1] of CELL"""
@@ -43,37 +54,43 @@ class Desk(NamedTuple):
 
 
 @kernel
-def judge(
-    rules: Rules, space: Space, plan: Plan, desk: Desk, beliefs: Array, scores: Array, features: Array
+def score_beliefs(
+    rules: Rules,
+    space: Space,
+    params: PolicyParams,
+    scratch: Scratch,
+    beliefs: Array,
+    scores: Array,
+    features: Array,
 ) -> None:
     """Fill in `scores` [B, n + 1], and unless it is empty `features` [B, n + 1, F]."""
     for row in range(len(beliefs)):
-        locate(space, beliefs[row], desk.states[0])
-        score(rules, space, plan, desk, signed(0))
-        for action in range(len(desk.scores)):
-            scores[row, action] = desk.scores[action]
+        locate(space, beliefs[row], scratch.states[0])
+        score(rules, space, params, scratch, signed(0))
+        for action in range(len(scratch.scores)):
+            scores[row, action] = scratch.scores[action]
             for feature in range(features.shape[2]):
-                features[row, action, feature] = desk.features[action, feature]
+                features[row, action, feature] = scratch.features[action, feature]
 
 
 @routine
-def score(rules: Rules, space: Space, plan: Plan, desk: Desk, level: int) -> float:
-    """Fill in the scores at `desk.states[level]`. Return the least that ties with the best."""
-    state, scores, stop = desk.states[level], desk.scores, len(rules.nodes)
-    if plan.optimal:
-        scores[stop] = stop_value(rules, state, desk.paths)
+def score(rules: Rules, space: Space, params: PolicyParams, scratch: Scratch, level: int) -> float:
+    """Fill in the scores at `scratch.states[level]`. Return the least that ties with the best."""
+    state, scores, stop = scratch.states[level], scratch.scores, len(rules.nodes)
+    if params.optimal:
+        scores[stop] = stop_value(rules, state, scratch.paths)
     else:
-        describe(rules, desk.sums, state, desk.paths, desk.features)
-        scores[stop] = _weigh(plan, desk, stop)
+        describe(rules, scratch.sums, state, scratch.paths, scratch.features)
+        scores[stop] = _weighted_sum(params, scratch, stop)
     for node in range(stop):
         if not clickable(rules, state, node):
             scores[node] = -np.inf
-        elif plan.optimal:
-            scores[node] = look_ahead(rules, space, plan.solved, desk.states, level, node, level + 1)[0]
+        elif params.optimal:
+            scores[node] = look_ahead(rules, space, params.solved, scratch.states, level, node, level + 1)[0]
         else:
-            scores[node] = _weigh(plan, desk, node)
-    if plan.searches:
-        _restrict(rules, plan, desk)
+            scores[node] = _weighted_sum(params, scratch, node)
+    if params.searches:
+        _restrict(rules, params, scratch)
     best = -np.inf
     for action in range(stop + 1):
         best = max(best, scores[action])
@@ -81,25 +98,28 @@ def score(rules: Rules, space: Space, plan: Plan, desk: Desk, level: int) -> flo
 
 
 @inlined
-def _weigh(plan: Plan, desk: Desk, action: int) -> float:
+def _weighted_sum(params: PolicyParams, scratch: Scratch, action: int) -> float:
     total = 0.0
-    for feature in range(len(plan.weights)):
-        total += plan.weights[feature] * desk.features[action, feature]
+    for feature in range(len(params.weights)):
+        total += params.weights[feature] * scratch.features[action, feature]
     return total
 
 
 @inlined
-def _restrict(rules: Rules, plan: Plan, desk: Desk) -> None:
+def _restrict(rules: Rules, params: PolicyParams, scratch: Scratch) -> None:
     """Leave a forward search the frontier that it would look at, or else only stopping."""
-    nodes, paths, scores = rules.nodes, desk.paths, desk.scores
+    nodes, paths, scores = rules.nodes, scratch.paths, scratch.scores
     value = runner_up = paths[0].best
     for node in range(1, len(nodes)):
         if nodes[node].end == node + 1:
             runner_up = min(runner_up, paths[node].rival)
-    satisfied = value >= plan.aspiration - TIE or min(value - runner_up, 1e300) >= plan.gap - TIE
+    satisfied = value >= params.aspiration - TIE or min(value - runner_up, 1e300) >= params.gap - TIE
     scores[len(nodes)] = 0.0
     for node in range(1, len(nodes)):
-        pruned = desk.features[node, QUALITY_EV] <= plan.pruning + TIE or nodes[node].depth > plan.depth_limit
+        pruned = (
+            scratch.features[node, QUALITY_EV] <= params.pruning + TIE
+            or nodes[node].depth > params.depth_limit
+        )
         if satisfied or pruned or not paths[node].open:
             scores[node] = -np.inf
         if scores[node] > -np.inf:

@@ -12,7 +12,7 @@ import numpy as np
 
 from playout.domains.mouselab.env import HIDDEN, TIE, Array, Env
 from playout.domains.mouselab.kernels.jit import inlined, routine, signed
-from playout.domains.mouselab.kernels.rules import Rules, click_cost, stop_value
+from playout.domains.mouselab.kernels.state import Rules, click_cost, stop_value
 from playout.errors import InputError
 
 FEATURES = (
@@ -73,7 +73,7 @@ def describe(rules: Rules, sums: Sums, state: Array, paths: Array, features: Arr
     """Fill in `paths`, and in `features` [n + 1, F] the rows of stopping and of each hidden node."""
     nodes = rules.nodes
     value = stop_value(rules, state, paths)
-    _survey(rules, state, paths)
+    _path_statistics(rules, state, paths)
     features[len(nodes), IS_TERM], features[len(nodes), TERM_REWARD] = 1.0, value
     for node in range(1, len(nodes)):
         if state[node].outcome == HIDDEN:
@@ -102,7 +102,7 @@ def _best_sibling(rules: Rules, paths: Array, node: int) -> float:
 
 
 @inlined
-def _survey(rules: Rules, state: Array, paths: Array) -> None:
+def _path_statistics(rules: Rules, state: Array, paths: Array) -> None:
     """After `stop_value`: fill in `above`, `rival`, `open` and the spreads."""
     nodes, root = rules.nodes, paths[0]
     root.above, root.spread_above, root.rival, root.open = 0.0, 0.0, -np.inf, 1
@@ -150,12 +150,12 @@ def _line(rules: Rules, sums: Sums, state: Array, paths: Array, top: int) -> int
         stale |= sums.held[line, node] != state[node].outcome
         sums.held[line, node] = state[node].outcome
     if stale:
-        _study(rules, sums, state, paths, top, sums.cached[line])
+        _branch_cdfs(rules, sums, state, paths, top, sums.cached[line])
     return line
 
 
 @routine
-def _study(rules: Rules, sums: Sums, state: Array, paths: Array, top: int, cdfs: Array) -> None:
+def _branch_cdfs(rules: Rules, sums: Sums, state: Array, paths: Array, top: int, cdfs: Array) -> None:
     """Fill in the rows of `cdfs` [n, G] for the top of a branch and for its hidden nodes."""
     nodes, grid = rules.nodes, sums.grid
     for node in range(top, nodes[top].end):

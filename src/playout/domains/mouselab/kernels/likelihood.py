@@ -131,10 +131,8 @@ def _refine(
     left, middle, right = math.log(grid[best - 1]), math.log(grid[best]), math.log(grid[best + 1])
     at_left, at_middle, at_right = profile[best - 1], profile[best], profile[best + 1]
     for _ in range(30):
-        fall_left, fall_right = (
-            (at_middle - at_left) / (middle - left),
-            (at_middle - at_right) / (right - middle),
-        )
+        fall_left = (at_middle - at_left) / (middle - left)
+        fall_right = (at_middle - at_right) / (right - middle)
         trial = (fall_left * (middle + right) + fall_right * (middle + left)) / (2 * (fall_left + fall_right))
         if not left < trial < right:
             trial = (middle + left) / 2

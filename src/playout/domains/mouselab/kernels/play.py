@@ -8,10 +8,20 @@ result, and two policies that are given one seed meet the same rewards.
 import numpy as np
 
 from playout.domains.mouselab.env import HIDDEN, Array
-from playout.domains.mouselab.kernels.choices import Desk, Plan, score
+from playout.domains.mouselab.kernels.choices import PolicyParams, Scratch, score
 from playout.domains.mouselab.kernels.jit import inlined, kernel, routine, signed, unsigned
-from playout.domains.mouselab.kernels.rules import Rules, click_cost, stop_value, true_value
-from playout.domains.mouselab.kernels.space import Space, copy, index_of, locate, reveal, scatter
+from playout.domains.mouselab.kernels.state import (
+    Rules,
+    Space,
+    click_cost,
+    copy,
+    index_of,
+    locate,
+    reveal,
+    scatter,
+    stop_value,
+    true_value,
+)
 
 POLICY = -1
 """In place of a first action: let the policy choose."""
@@ -24,8 +34,8 @@ _ODD, _PAIRS, _NIBBLES, _BYTES = np.array([0x55, 0x33, 0x0F, 0x01], np.uint64) *
 def play(
     rules: Rules,
     space: Space,
-    plan: Plan,
-    desk: Desk,
+    params: PolicyParams,
+    scratch: Scratch,
     memo: Array,
     beliefs: Array,
     firsts: Array,
@@ -40,7 +50,7 @@ def play(
     Clicks show `truths` [B, n], or a draw from the prior where those are HIDDEN. This fills in `returns`
     [B, R], the `counts` [B, R] of clicks, and as many actions as fit in `actions` [B, R, A].
     """
-    stop, start, state = len(rules.nodes), desk.states[0], desk.states[1]
+    stop, start, state = len(rules.nodes), scratch.states[0], scratch.states[1]
     for row in range(len(beliefs)):
         locate(space, beliefs[row], start)
         for repeat in range(returns.shape[1]):
@@ -49,7 +59,7 @@ def play(
             action, clicks, spent = signed(firsts[row]), 0, 0.0
             while True:
                 if action == POLICY:
-                    action = _choose(rules, space, plan, desk, memo, _uniform(episode, stop + clicks))
+                    action = _choose(rules, space, params, scratch, memo, _uniform(episode, stop + clicks))
                 if clicks < actions.shape[2]:
                     actions[row, repeat, clicks] = action
                 if action == stop:
@@ -58,26 +68,26 @@ def play(
                 spent += click_cost(rules, state, node)
                 reveal(space, state, node, unsigned(_outcome(rules, truths[row], node, episode)))
                 action, clicks = POLICY, clicks + 1
-            returns[row, repeat] = _payment(rules, space, desk, truths[row], episode) - spent
+            returns[row, repeat] = _payment(rules, space, scratch, truths[row], episode) - spent
             counts[row, repeat] = clicks
 
 
 @inlined
-def _payment(rules: Rules, space: Space, desk: Desk, truth: Array, episode: np.uint64) -> float:
-    """What stopping at `desk.states[1]` pays."""
-    state, stop = desk.states[1], len(rules.nodes)
+def _payment(rules: Rules, space: Space, scratch: Scratch, truth: Array, episode: np.uint64) -> float:
+    """What stopping at `scratch.states[1]` pays."""
+    state, stop = scratch.states[1], len(rules.nodes)
     if rules.term_belief and len(space.worth):
         best = -np.inf
         for part in range(len(space.parts)):
             best = max(best, space.worth[state[part].klass])
         return best
-    expected = stop_value(rules, state, desk.paths)
+    expected = stop_value(rules, state, scratch.paths)
     if rules.term_belief:
         return expected
     for node in range(stop):
         shown = state[node].outcome
-        desk.spare[node] = _outcome(rules, truth, unsigned(node), episode) if shown == HIDDEN else shown
-    return true_value(rules, desk.spare, desk.paths, _uniform(episode, 2 * stop))
+        scratch.spare[node] = _outcome(rules, truth, unsigned(node), episode) if shown == HIDDEN else shown
+    return true_value(rules, scratch.spare, scratch.paths, _uniform(episode, 2 * stop))
 
 
 @inlined
@@ -105,20 +115,22 @@ def _outcome(rules: Rules, truth: Array, node: int, episode: np.uint64) -> int:
 
 
 @inlined
-def _choose(rules: Rules, space: Space, plan: Plan, desk: Desk, memo: Array, luck: float) -> int:
-    """The policy's action at `desk.states[1]`.
+def _choose(
+    rules: Rules, space: Space, params: PolicyParams, scratch: Scratch, memo: Array, luck: float
+) -> int:
+    """The policy's action at `scratch.states[1]`.
 
     A line of the memo is one word, so threads can share it: an index, then a bit for each action.
     Bit 0 is for stopping. The others are for the nodes of the belief whose parts and slots are in order.
     """
-    state, stop = desk.states[1], len(rules.nodes)
+    state, stop = scratch.states[1], len(rules.nodes)
     if not len(memo):
-        return _choose_afresh(rules, space, plan, desk, luck)
+        return _choose_afresh(rules, space, params, scratch, luck)
     index = index_of(space, state)
     line = unsigned(scatter(index, len(memo)))
     word = memo[line]
     if word >> stop != index:
-        word = memo[line] = index << stop | _tie_bits(rules, space, plan, desk)
+        word = memo[line] = index << stop | _tie_bits(rules, space, params, scratch)
     ties = word & ((1 << stop) - 1)
     if ties == 1:
         return stop
@@ -147,11 +159,11 @@ def _count(word: int) -> int:
 
 
 @routine
-def _tie_bits(rules: Rules, space: Space, plan: Plan, desk: Desk) -> int:
-    state, least = desk.states[1], score(rules, space, plan, desk, signed(1))
-    bits = signed(desk.scores[len(rules.nodes)] >= least)
+def _tie_bits(rules: Rules, space: Space, params: PolicyParams, scratch: Scratch) -> int:
+    state, least = scratch.states[1], score(rules, space, params, scratch, signed(1))
+    bits = signed(scratch.scores[len(rules.nodes)] >= least)
     for node in range(1, len(rules.nodes)):
-        if desk.scores[node] >= least:
+        if scratch.scores[node] >= least:
             part = space.owner[node]
             top = space.parts[space.parts[part].first + state[part].seat].top
             bits |= 1 << (signed(top) + state[node].slot)
@@ -159,9 +171,9 @@ def _tie_bits(rules: Rules, space: Space, plan: Plan, desk: Desk) -> int:
 
 
 @routine
-def _choose_afresh(rules: Rules, space: Space, plan: Plan, desk: Desk, luck: float) -> int:
-    least, count = score(rules, space, plan, desk, signed(1)), 0
-    for action in range(len(desk.scores)):
-        desk.spare[count] = action
-        count += desk.scores[action] >= least
-    return signed(desk.spare[int(luck * count)])
+def _choose_afresh(rules: Rules, space: Space, params: PolicyParams, scratch: Scratch, luck: float) -> int:
+    least, count = score(rules, space, params, scratch, signed(1)), 0
+    for action in range(len(scratch.scores)):
+        scratch.spare[count] = action
+        count += scratch.scores[action] >= least
+    return signed(scratch.spare[int(luck * count)])

@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 
 from playout.core.batch import take
 from playout.domains.slate.config import LogConfig
-from playout.domains.slate.data.formats import open_log
-from playout.domains.slate.data.inference import explain, infer_schema
+from playout.domains.slate.data.formats import TEST_LIST, open_log
 from playout.domains.slate.data.log import Log, read_log, read_training_log
 from playout.domains.slate.data.requests import TRAINED, Pool, Requests, Side, check_size, places_within
-from playout.domains.slate.data.schema import Features, Schema
-from playout.domains.slate.data.shards import TEST_LIST
+from playout.domains.slate.data.schema import Features, Schema, explain, infer_schema
 from playout.errors import InputError
 from playout.io import terminal
 from playout.io.files import file_hash

@@ -11,8 +11,7 @@ from polars.selectors import numeric
 
 from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, read_cells
-from playout.domains.slate.data.formats import open_log
-from playout.domains.slate.data.source import Roles, Source
+from playout.domains.slate.data.formats import Roles, Source, open_log
 from playout.errors import InputError, brief
 from playout.io.tables import Table, column_key
 from playout.io.terminal import logger
@@ -65,11 +64,8 @@ def read_training_log(config: LogConfig) -> Log:
     }
     roles = replace(given, **found)  # type: ignore[arg-type]
     skipped = ignored | (set(vars(roles).values()) - {roles.item, roles.query})
-    categorical = {
-        roles.item,
-        roles.query,
-        *map(column_key, (*config.categorical_columns, *source.categorical)),
-    }
+    declared = map(column_key, (*config.categorical_columns, *source.categorical))
+    categorical = {roles.item, roles.query, *declared}
     kinds: dict[str, Kind] = {}
     unusable: set[str] = set()
 

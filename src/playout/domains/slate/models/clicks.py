@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from playout.domains.slate.config import EvaluatorKind
 from playout.domains.slate.data.requests import Lists, Pool, lookup
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.models.encoder import CODE, REPEATS, USER, Encoder, Shrunk, kinds, repeats
+from playout.domains.slate.models.encoder import (
+    CODE,
+    REPEATS,
+    USER,
+    Encoder,
+    VariationalTable,
+    kinds,
+    repeats,
+)
 
 Architecture = EvaluatorKind | Literal["lstm", "bilstm"]
 
@@ -98,7 +106,7 @@ class ClickModel(nn.Module):
 
     A response is one of `levels`. With two levels, 0 and the largest, it may also lie between them.
     With `feedback` the model sees the response to the item before, and so can simulate a user;
-    otherwise it never sees a click. With `informant` it is told that model's code for each item.
+    otherwise it never sees a click. With `backbone` it is told that model's code for each item.
     """
 
     levels: Tensor
@@ -111,22 +119,22 @@ class ClickModel(nn.Module):
         members: int = 1,
         *,
         feedback: bool = False,
-        informant: "Frozen | None" = None,
+        backbone: "FrozenModel | None" = None,
     ) -> None:
         super().__init__()
         levels = torch.arange(schema.top + 1) if feedback else torch.tensor([0, schema.top])
         self.register_buffer("levels", levels.float(), persistent=False)
-        self.top, self.feedback, self.informant = schema.top, feedback, informant
-        self.encoders = nn.ModuleList([] if informant else (Encoder(schema, width) for _ in range(members)))
-        codes = informant.width if informant else CODE
+        self.top, self.feedback, self.backbone = schema.top, feedback, backbone
+        self.encoders = nn.ModuleList([] if backbone else (Encoder(schema, width) for _ in range(members)))
+        codes = backbone.width if backbone else CODE
         self.networks = nn.ModuleList(
             _Network(schema, kind, width, codes, len(levels), feedback) for _ in range(members)
         )
 
     def encode(self, pool: Pool, rows: Tensor) -> Tensor:
         """[..., M·CODE], the members' codes side by side."""
-        if self.informant:
-            return self.informant(pool, rows)
+        if self.backbone:
+            return self.backbone(pool, rows)
         return torch.cat([encoder(pool, rows) for encoder in self.encoders], -1)
 
     def forward(
@@ -143,20 +151,20 @@ class ClickModel(nn.Module):
         if self.feedback:
             assert responses is not None
             previous = nn.functional.pad(responses[:, :-1], (1, 0)) / self.top
-        parts = [codes] * len(self.networks) if self.informant else codes.split(CODE, -1)
+        parts = [codes] * len(self.networks) if self.backbone else codes.split(CODE, -1)
         asked = range(len(self.networks)) if member is None else [member]
         logits = torch.stack([self.networks[m](lists, parts[m], previous, early) for m in asked])
         if logits.shape[-1] == 1:  # the same as below, and several times faster
             return nn.functional.logsigmoid(torch.cat([-logits, logits], -1))
         return nn.functional.pad(logits, (1, 0)).log_softmax(-1)
 
-    def surprise(self, lists: Lists, progress: float = 1.0) -> Tensor:
+    def cross_entropy(self, lists: Lists, progress: float = 1.0) -> Tensor:
         """Each member's cross-entropy on the logged responses, summed over a list, [M, B].
 
         Early in training the appeals are mostly noise. A network that could read them would learn to
         cancel them, and they would then be slow to find the signal.
         """
-        clicks, early = lists.clicks, progress < _EARLY and not self.informant
+        clicks, early = lists.clicks, progress < _EARLY and not self.backbone
         wanted = (1 - (clicks[..., None] - self.levels).abs() / self.levels[1]).clamp(min=0)
         return -((self(lists, clicks, early=early) * wanted).sum(-1) * lists.valid).sum(-1)
 
@@ -179,19 +187,19 @@ class ClickModel(nn.Module):
         for encoder, share in zip(encoders, shares.tolist(), strict=True):
             encoder.lean(share)
 
-    def complexity(self, progress: float) -> Tensor:
+    def prior_loss(self, progress: float) -> Tensor:
         """What the priors add to the loss of the whole log, summed over the members.
 
         The ordinary weights' prior comes in over the first half of training. On a small log it
         would otherwise erase the deeper layers before they had found anything.
         """
-        shrunk = sum(part.divergence() for part in self.modules() if isinstance(part, Shrunk))
+        shrunk = sum(part.divergence() for part in self.modules() if isinstance(part, VariationalTable))
         weights = [p for name, p in self.named_parameters() if "weight" in name and "norm" not in name]
         decay = nn.utils.parameters_to_vector(weights).square().sum() / (2 * _PRIOR**2)
         return shrunk + min(2 * progress, 1) ** 2 * decay
 
 
-class Frozen:
+class FrozenModel:
     """`Codes` from a `ClickModel` that has stopped learning, so each pool need be encoded only once."""
 
     def __init__(self, model: ClickModel) -> None:

@@ -25,12 +25,12 @@ Codes = Callable[[Pool, Tensor], Tensor]
 """Given rows of a pool, [...], their codes, [..., D]."""
 
 _PACE = 4.0  # Adam's steps are of one size, so a factor on a parameter sets how fast it moves
-_DOUBT = 0.8  # where the effects' prior starts, in logits. Rare values move it only slowly.
+_PRIOR_SPREAD = 0.8  # where the effects' prior starts, in logits. Rare values move it only slowly.
 _CACHED = 2**17  # floats in a block that stays in the processor's cache
 _FEW = 64  # a column with no more values than this starts with distinct vectors
 
 
-class Shrunk(nn.Module):
+class VariationalTable(nn.Module):
     """A table of uncertain weights. The rows of a group share one prior, N(0, σ²), with the best σ."""
 
     group: Tensor
@@ -87,8 +87,8 @@ class _Curves(nn.Module):
         for name, table in zip(("slope", "offset", "average"), ramps, strict=True):
             self.register_buffer(name, table, persistent=False)
         unit = 1 / math.sqrt(self.slope.numel())
-        self.rises = Shrunk(
-            [self.slope.numel()], 1, [0.0], pace=min(2 * _PACE * unit, 1), spread=_DOUBT * unit
+        self.rises = VariationalTable(
+            [self.slope.numel()], 1, [0.0], pace=min(2 * _PACE * unit, 1), spread=_PRIOR_SPREAD * unit
         )
 
     def forward(self, numbers: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class _Curves(nn.Module):
         return torch.cat(climbed) - self.average.flatten() @ rises
 
 
-class _Reader(nn.Module):
+class _SideEncoder(nn.Module):
     """Sums one side's features into a vector and an effect on the appeal.
 
     Each column has one more effect, which its unknown values share. Only common values have a vector.
@@ -116,12 +116,16 @@ class _Reader(nn.Module):
         super().__init__()
         columns, inputs = features.categories, features.inputs
         unit = 1 / math.sqrt(max(inputs, 1))
-        self.numbers = Shrunk([1] * inputs, width, [0.3 * unit] * inputs, pace=min(_PACE * unit, 1))
+        self.numbers = VariationalTable([1] * inputs, width, [0.3 * unit] * inputs, pace=min(_PACE * unit, 1))
         self.curves = _Curves(features.numbers) if any(n.ramps for n in features.numbers) else None
         sizes = [1 + len(column.values) for column in columns]
-        self.effects = Shrunk([1, *sizes], 1, [0.0] * (1 + len(sizes)), pace=_PACE, spread=_DOUBT)
+        self.effects = VariationalTable(
+            [1, *sizes], 1, [0.0] * (1 + len(sizes)), pace=_PACE, spread=_PRIOR_SPREAD
+        )
         scales = [0.3 if size <= _FEW else 0.03 for size in sizes]
-        self.vectors = Shrunk([1, *(column.common for column in columns)], width, [0.1, *scales], pace=1)
+        self.vectors = VariationalTable(
+            [1, *(column.common for column in columns)], width, [0.1, *scales], pace=1
+        )
         # To first order, E σ(z + s·ε) = σ(z + (1 − 2p)·s²/2): doubt raises a small chance.
         self.first_order = (1 - 2 * rate) / 2
         self.register_buffer("tilt", torch.tensor(self.first_order))
@@ -155,7 +159,7 @@ class _Reader(nn.Module):
         return lookup(vector, place), lookup(effect + effects.sum(1), place)
 
 
-def _first_order_tilt(reader: _Reader, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _first_order_tilt(reader: _SideEncoder, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Weights that were stored without a tilt were used with this one."""
     weights.setdefault(f"{prefix}tilt", torch.tensor(reader.first_order))
 
@@ -166,7 +170,10 @@ class Encoder(nn.Module):
     def __init__(self, schema: Schema, width: int) -> None:
         super().__init__()
         rate = fmean(schema.rates) / schema.top
-        self.items, self.users = _Reader(schema.items, width, rate), _Reader(schema.users, width, rate)
+        self.items, self.users = (
+            _SideEncoder(schema.items, width, rate),
+            _SideEncoder(schema.users, width, rate),
+        )
         self.bias = nn.Parameter(torch.zeros(width))
         self.item_code, self.user_code = nn.Linear(3 * width, ITEM), nn.Linear(width, USER)
 

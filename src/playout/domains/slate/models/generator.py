@@ -1,6 +1,7 @@
 """The policies that build a list. Their scores serve as logits, Q values or predicted responses."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from playout.core.batch import take
 from playout.core.types import Episodes, Output, Scores
-from playout.domains.slate.config import GeneratorKind
+from playout.domains.slate.config import EvaluatorKind, GeneratorKind
 from playout.domains.slate.data.requests import Requests, lookup
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.models.encoder import REPEATS, Codes, kinds, repeats
+from playout.domains.slate.models.clicks import ClickModel, FrozenModel
+from playout.domains.slate.models.encoder import CODE, REPEATS, Codes, Encoder, kinds, repeats
 from playout.domains.slate.task import Seen
 
 
@@ -159,7 +161,7 @@ def _mean(keys: Tensor, among: Tensor) -> Tensor:
     return weights / weights.sum(-1, keepdim=True) @ keys.relu()
 
 
-class Credited(nn.Module):
+class MBCALPolicy(nn.Module):
     """MBCAL's policy: the predicted response to a candidate, plus its predicted effect on later ones."""
 
     def __init__(self, response: Generator, credit: Generator) -> None:
@@ -179,3 +181,42 @@ class Credited(nn.Module):
 
     def _total(self, now: Tensor, later: Tensor) -> Tensor:
         return (now.sigmoid() + later) * self.response.top
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The few settings that decide the networks of a re-ranker."""
+
+    learner: str
+    generator: GeneratorKind
+    width: int
+    evaluator: EvaluatorKind | None = None
+    """None for the online loop, whose policy reads the features itself."""
+    evaluators: int = 1
+
+
+class Networks(NamedTuple):
+    policy: Generator | MBCALPolicy
+    evaluator: FrozenModel | None
+
+
+def make_networks(schema: Schema, shape: Shape) -> Networks:
+    plans = shape.learner not in ("supervised", "mbcal")
+    values = plans and shape.learner not in ("rloo", "grpo")
+    if shape.evaluator is not None:
+        evaluator = FrozenModel(ClickModel(schema, shape.evaluator, shape.width, shape.evaluators))
+        policy = Generator(
+            schema, shape.generator, shape.width, evaluator, evaluator.width, plans=plans, values=values
+        )
+        return Networks(policy, evaluator)
+    own = with_own_encoder(schema, shape, plans=plans, values=values)
+    return Networks(
+        MBCALPolicy(own, with_own_encoder(schema, shape, plans=True)) if shape.learner == "mbcal" else own,
+        None,
+    )
+
+
+def with_own_encoder(schema: Schema, shape: Shape, *, plans: bool, values: bool = False) -> Generator:
+    """A generator with an encoder of its own."""
+    encoder = Encoder(schema, shape.width)
+    return Generator(schema, shape.generator, shape.width, encoder, CODE, plans=plans, values=values)

@@ -1,18 +1,19 @@
-"""Tables of rollouts, perhaps too long for memory: a policy's own, and those yoked to people's clicks."""
+"""Tables of a policy's rollouts: by themselves, yoked to people's clicks, or beside those clicks."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from playout.domains.mouselab import pictures
 from playout.domains.mouselab.agent import Agent, features_of
 from playout.domains.mouselab.beliefs import belief_texts
-from playout.domains.mouselab.config import SimulateConfig, YokedConfig
+from playout.domains.mouselab.config import CompareConfig, SimulateConfig, YokedConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
 from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.kernels.features import FEATURES, TERM_REWARD
@@ -33,6 +34,8 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardedTable:
+    """A table that may be too long for memory."""
+
     work: Callable[[Shard, int], pl.DataFrame]
     shards: Sequence[Shard]
     rows: int
@@ -41,28 +44,20 @@ class ShardedTable:
     """Besides the seed, all that decides the rows."""
     show_progress: bool
 
-    def _pieces(self) -> Iterator[pl.DataFrame]:
-        pieces = self.config._pool(self.work).once(self.shards, seed=self.config.seed)
-        with self._progress() as advance:
-            for done, piece in enumerate(pieces, 1):
-                advance(done, "")
-                yield piece
-
     def table(self) -> pl.DataFrame:
-        return pl.concat(self._pieces())
+        pieces = []
+        with self._progress() as advance:
+            for piece in self.config._pool(self.work).once(self.shards, seed=self.config.seed):
+                pieces.append(piece)
+                advance(len(pieces), "")
+        return pl.concat(pieces)
 
     def write(self, out: Path) -> None:
         """Write `table()` without holding it in memory. If this is cut short, calling it again goes on."""
         job = {key: hashlib.sha256(repr(value).encode()).hexdigest() for key, value in self.identity.items()}
+        pool, seed = self.config._pool(self.work), self.config.seed
         with self._progress() as advance:
-            write_shards(
-                self.config._pool(self.work),
-                self.shards,
-                out,
-                job=job,
-                seed=self.config.seed,
-                on_done=lambda n: advance(n, ""),
-            )
+            write_shards(pool, self.shards, out, job=job, seed=seed, on_done=lambda n: advance(n, ""))
 
     def _progress(self) -> AbstractContextManager[Advance]:
         return progress("shards", len(self.shards), shown=self.show_progress and len(self.shards) > 1)
@@ -96,21 +91,16 @@ def simulate(config: SimulateConfig, show_progress: bool = False) -> ShardedTabl
         else:
             trial_id = ids[shard.trials].gather(np.arange(len(truths)).repeat(each))
         played = agent.play(env.blank(len(truths)), each, seed, truths=truths, keep=env.stop * config.record)
-        columns = {
-            "util": played.returns.ravel(),
-            "observations": played.clicks.ravel(),
-            "trial_id": trial_id,
-        }
-        table = pl.DataFrame(columns)
+        columns = {"util": played.returns.ravel(), "observations": played.clicks.ravel()}
+        table = pl.DataFrame(columns).with_columns(trial_id=trial_id)
         if not config.record:
             return table
         return table.with_columns(recorded(env, played.actions.reshape(-1, env.stop), truths.repeat(each, 0)))
 
     identity = {"environment": env, "policy": policy, "repeats": repeats, "record": config.record}
     identity |= {"trials": trials and (trials.ids, known.tobytes())}
-    return ShardedTable(
-        work, _shards(len(known), repeats, 1), len(known) * repeats, config, identity, show_progress
-    )
+    shards = _shards(len(known), repeats, 1)
+    return ShardedTable(work, shards, len(known) * repeats, config, identity, show_progress)
 
 
 def recorded(env: Env, actions: Array, truths: Array) -> list[pl.Series]:
@@ -166,3 +156,53 @@ def yoked(config: YokedConfig, show_progress: bool = False) -> ShardedTable:
     identity = {"environment": env, "policy": policy, "repeats": config.repeats}
     identity |= {"data": (labels.rows(), people.truths.tobytes(), people.clicks)}
     return ShardedTable(work, shards, len(yoke.trials) * config.repeats, config, identity, show_progress)
+
+
+class Comparison(NamedTuple):
+    nodes: pl.DataFrame
+    """For each node, the share of trials in which it is clicked, and clicked first."""
+    scores: dict[str, float | None]
+    """The mean true path sum less the cost of clicks. People's is known only from a `score` column."""
+
+    def table(self) -> pl.DataFrame:
+        return self.nodes
+
+
+def compare(config: CompareConfig, show_progress: bool = False) -> Comparison:
+    env = replace(env_of(config), term_belief=False)  # people are paid what their path is really worth
+    pictures.check_destination(config.picture)
+    people = read_people(env, config.data, config.trials, config.block)
+    agent = Agent(env, policy_of(config), memory=config.max_memory, show_progress=show_progress)
+
+    def count(actions: Array | list[int]) -> Array:
+        return np.bincount(np.ravel(actions).astype(np.int64), minlength=env.stop + 1)
+
+    def work(truths: Array, seed: int) -> tuple[Array, Array, float]:
+        played = agent.play(env.blank(len(truths)), config.repeats, seed, truths=truths, keep=env.stop)
+        return count(played.actions), count(played.actions[..., 0]), played.returns.sum()
+
+    trials, size = len(people.clicks), max(_ROWS_PER_SHARD // config.repeats, 1)
+    shards = [people.truths[start : start + size] for start in range(0, trials, size)]
+    results = config._pool(work).once(shards, seed=config.seed)
+    clicked, first, score = (
+        np.sum(x, axis=0) / (trials * config.repeats) for x in zip(*results, strict=True)
+    )
+    shares = {
+        "people": count([node for clicks in people.clicks for node in clicks]) / trials,
+        "policy": clicked,
+        "people_first": count([clicks[0] for clicks in people.clicks if clicks]) / trials,
+        "policy_first": first,
+    }
+    if config.picture:
+        panels = [("People", shares["people"]), (f"Policy: {Path(config.policy).name}", clicked)]
+        pictures.draw_clicks(config.picture, env, panels)
+    nodes = [node for node in env.tree.listed if node]
+    table = pl.DataFrame(
+        {
+            "node": id_column("node", [env.tree.names[node] for node in nodes]),
+            "depth": [env.tree.depths[node] for node in nodes],
+            **{name: share[nodes] for name, share in shares.items()},
+        }
+    )
+    theirs = people.labels.select(pl.mean("score")).item() if "score" in people.labels else None
+    return Comparison(table, {"people": theirs, "policy": float(score)})

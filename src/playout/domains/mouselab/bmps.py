@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from statistics import fmean
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -13,9 +14,16 @@ from torch import Tensor, nn
 from playout.algorithms.bayes import BayesianSearch, Trials
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.mouselab.agent import Agent
-from playout.domains.mouselab.env import Env
-from playout.domains.mouselab.policies import NAMED, Policy
-from playout.domains.mouselab.training.task import Seen
+from playout.domains.mouselab.config import MouselabConfig
+from playout.domains.mouselab.env import Array, Env
+from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
+from playout.domains.mouselab.rollouts import Yoke
+from playout.domains.mouselab.task import Seen
+from playout.io.files import write_manifest
+from playout.seeds import derive_seed
+from playout.trainer.evaluation import Evaluation, summarize
+from playout.trainer.findings import Bars, Curves, Estimate, Picture
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 
 _RULED_OUT = -1e9
 
@@ -85,3 +93,48 @@ _GUESSES: dict[str, list[list[float]]] = {
     "stop": [[_ONE_CLICK, 0, 1, 0, 0], [2 * _ONE_CLICK, 0, 0.5, 0.5, 0.5]],
     "cost": [[0, 1, 0, 0], [0.4, 0.5, 0.5, 0.5]],
 }
+
+
+def with_weight_search(
+    plain: Recipe, config: MouselabConfig, workspace: Workspace, yoke: Yoke | None
+) -> Recipe:
+    """The recipe of a `BMPSPolicy`, trained by Bayesian search over compiled rollouts."""
+    bmps = cast(BMPSPolicy, plain.module)
+    env, episodes = bmps.env, config.batch_size or 1
+
+    def measure(split: str, policy: Policy) -> tuple[Array, Array]:
+        """Returns and counts of clicks. Every policy meets the same draws, which makes comparisons sharp."""
+        agent, seed = Agent(env, policy), derive_seed(config.seed, "rollouts", split)
+        if yoke is None:
+            return agent.play(env.blank(), episodes, seed)[:2]
+        repeats = max(episodes // len(yoke.firsts), 1)
+        return agent.play(yoke.beliefs, repeats, seed, firsts=yoke.firsts, truths=yoke.truths)[:2]
+
+    def start() -> Learner:
+        assert config.form is not None, "the config is resolved"
+        return weight_search(
+            bmps, config.form, lambda policy: float(measure("train", policy)[0].mean()), config.seed
+        )
+
+    def validate() -> Evaluation:
+        returns, clicks = measure("dev", bmps.agent.policy)
+        problem = np.arange(returns.size) if yoke is None else yoke.trials.repeat(returns.shape[1])
+        return summarize([{"problem": problem, "return": returns.ravel(), "length": clicks.ravel() + 1}])
+
+    def export() -> None:
+        path = workspace.folder.policy.with_name(WEIGHTS_FILE)
+        write_manifest(path, "weights", {"weights": bmps.agent.policy.named})
+
+    def pictures(result: Evaluation) -> list[Picture]:
+        curves = Curves("Mean return", "", {"best so far, on dev": "dev/return", "training": "train/return"})
+        weights = [Estimate(*pair) for pair in bmps.agent.policy.named.items()]
+        return [curves, Bars("BMPS weights", "What the search found.", weights), *plain.pictures(result)[1:]]
+
+    def describe(result: Evaluation) -> str:
+        weights = ", ".join(f"{name} {weight:.4g}" for name, weight in bmps.agent.policy.named.items())
+        return f"{result}\nweights: {weights}"
+
+    stages = [Stage("training", bmps, config, start, validate)]
+    return replace(
+        plain, stages=stages, check=lambda: None, export=export, pictures=pictures, describe=describe
+    )

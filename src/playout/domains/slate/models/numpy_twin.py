@@ -71,7 +71,7 @@ class _Cell:
         return proposed + gates[..., width:] * (state - proposed)
 
 
-class _Readers:
+class _SideEncoders:
     def __init__(self, readers: Sequence[Any]) -> None:
         self.numbers = _stack(reader.numbers() for reader in readers)
         self.vectors = _stack(reader.vectors() for reader in readers)
@@ -102,7 +102,10 @@ class _Evaluators:
     def __init__(self, model: ClickModel) -> None:
         encoders: list[Any] = [*model.encoders]
         networks: list[Any] = [*model.networks]
-        self.items, self.users = _Readers([e.items for e in encoders]), _Readers([e.users for e in encoders])
+        self.items, self.users = (
+            _SideEncoders([e.items for e in encoders]),
+            _SideEncoders([e.users for e in encoders]),
+        )
         self.bias = _stack(encoder.bias[None] for encoder in encoders)
         self.item_code = _Linear([encoder.item_code for encoder in encoders])
         self.user_code = _Linear([encoder.user_code for encoder in encoders])
@@ -142,7 +145,7 @@ class _Evaluators:
         return expit(logits + self.baseline[:, None, place] + codes[..., 0]).mean(0) * self.top
 
 
-class Single:
+class NumpyReranker:
     """The twin of a rollout of `policy` with `Attempts`, rewarded by `model`, which is no transformer."""
 
     def __init__(self, policy: Generator, model: ClickModel, comparable: int) -> None:
@@ -173,10 +176,8 @@ class Single:
         state = np.zeros((1, attempts, keys.shape[1])) + (self.start(active.mean(0)) if self.plans else 0)
         free = np.ones((attempts, count), bool)
         last = before = earlier = np.zeros((attempts, *kinds.shape))
-        picks, repeats = (
-            np.empty((attempts, length), np.int64),
-            np.empty((attempts, length, 3 * self.comparable)),
-        )
+        picks = np.empty((attempts, length), np.int64)
+        repeats = np.empty((attempts, length, 3 * self.comparable))
         for t in range(length):
             context = self.places[min(t, len(self.places) - 1)]
             if self.plans:

@@ -33,16 +33,16 @@ class Candidate(NamedTuple):
     """Its cost, aspiration and pruning. Those that do not apply are not finite."""
 
 
-class Data:
+class GroupedDecisions:
     """People's decisions, sorted by group, with those that repeat counted."""
 
     def __init__(self, env: Env, people: People, config: FitConfig) -> None:
         labels = people.labels
         if config.per_person and "pid" not in labels:
             raise InputError(f"{config.data}: a fit for each person needs a column named 'pid'")
-        person = (
-            (labels["pid"].rank("dense") - 1).to_numpy() if "pid" in labels else np.zeros(len(labels), int)
-        )
+        person = np.zeros(len(labels), int)
+        if "pid" in labels:
+            person = (labels["pid"].rank("dense") - 1).to_numpy()
         self.pids = labels["pid"].unique().sort() if config.per_person else None
         beliefs, actions, trials = people.decisions(env)
         self.beliefs, belief = np.unique(beliefs, axis=0, return_inverse=True)
@@ -51,7 +51,7 @@ class Data:
         group, self.belief, self.action = np.ascontiguousarray(keys.T)
         self.bounds = group.searchsorted(np.arange(group[-1] + 2))
         self.chance = 1 / env.legal(self.beliefs).sum(1)[self.belief]
-        fold = _deal(person, config.folds, config.seed)[trials] if config.folds else np.full(len(row), -1)
+        fold = _folds(person, config.folds, config.seed)[trials] if config.folds else np.full(len(row), -1)
         self.counts = np.stack([np.bincount(row, fold != held) for held in range(config.folds + 1)])
 
     def total(self, values: Array | float) -> Array:
@@ -59,7 +59,7 @@ class Data:
         return np.add.reduceat(self.counts[-1] * values, self.bounds[:-1])
 
 
-def _deal(person: Array, folds: int, seed: int) -> Array:
+def _folds(person: Array, folds: int, seed: int) -> Array:
     """A fold for each trial, with each person's trials spread evenly."""
     luck = np.random.default_rng(derive_seed(seed, "folds")).random(len(person))
     return np.argsort(np.lexsort((luck, person))) % folds
@@ -72,7 +72,7 @@ def fit(config: FitConfig, show_progress: bool = False) -> pl.DataFrame:
         raise InputError(f"models should name at least one of {', '.join(NAMED)}, a run or a file")
     env = env_of(config)
     models = {name: _candidates(env, find_policy(name, config), config) for name in config.models}
-    data = Data(env, read_people(env, config.data, config.trials, config.block), config)
+    data = GroupedDecisions(env, read_people(env, config.data, config.trials, config.block), config)
     every = [candidate for candidates in models.values() for candidate in candidates]
     results = config._pool(lambda candidate, seed: _maximize(candidate, data, config)).once(every, seed=0)
     fits = []
@@ -90,18 +90,10 @@ def fit(config: FitConfig, show_progress: bool = False) -> pl.DataFrame:
 
 def _candidates(env: Env, policy: Policy, config: FitConfig) -> list[Candidate]:
     if policy.searches:
-        worst, usual, best = (
-            max(sum(value(env.priors[node]) for node in path) for path in env.tree.paths)
-            for value in (
-                lambda prior: prior.values[0],
-                lambda prior: prior.mean,
-                lambda prior: prior.values[-1],
-            )
-        )
-        aspirations = config.aspirations or (
-            math.inf,
-            *(usual + (best - usual) * k / 10 for k in range(1, 9)),
-        )
+        ends = np.array([(prior.values[0], prior.mean, prior.values[-1]) for prior in env.priors])
+        worst, usual, best = np.max([sum(ends[path]) for path in env.tree.paths], 0).tolist()
+        spanning = (usual + (best - usual) * k / 10 for k in range(1, 9))
+        aspirations = config.aspirations or (math.inf, *spanning)
         prunings = config.prunings or (-math.inf, *(usual + (worst - usual) * k for k in (0.1, 0.25, 0.5)))
         return [
             Candidate(env, replace(policy, aspiration=high, pruning=low), (math.nan, high, low))
@@ -113,7 +105,7 @@ def _candidates(env: Env, policy: Policy, config: FitConfig) -> list[Candidate]:
     return [Candidate(env_of(config, cost), policy, (cost, math.nan, math.nan)) for cost in costs]
 
 
-def _maximize(candidate: Candidate, data: Data, config: FitConfig) -> Array:
+def _maximize(candidate: Candidate, data: GroupedDecisions, config: FitConfig) -> Array:
     """[G, F + 1] of FIT"""
     scores = Agent(candidate.env, candidate.policy, memory=config.max_memory).scores(data.beliefs)
     gaps = scores - scores.max(1, keepdims=True)
@@ -129,7 +121,7 @@ def _maximize(candidate: Candidate, data: Data, config: FitConfig) -> Array:
 
 
 def _tabulate(
-    model: str, candidates: list[Candidate], fits: Array, data: Data, config: FitConfig
+    model: str, candidates: list[Candidate], fits: Array, data: GroupedDecisions, config: FitConfig
 ) -> pl.DataFrame:
     """A row for each group, from the fits [C, G, F + 1] of a model's candidates."""
     winner = (fits["loglik"] >= fits["loglik"].max(0) - TIE).argmax(0)  # each fold picks its own

@@ -1,4 +1,4 @@
-"""Making a corpus."""
+"""Extracting a corpus from the entries of a compile_commands.json, or from source files."""
 
 import json
 import os
@@ -6,32 +6,32 @@ import shlex
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from playout.domains.inline.compiler.channel import echo
-from playout.domains.inline.compiler.clang import Clang, find_clang, probe
+from playout.domains.inline.compiler.clang import Clang, echo, find_clang, probe
 from playout.domains.inline.compiler.elf import MAGIC, Elf
-from playout.domains.inline.compiler.flags import back_end, is_clang
+from playout.domains.inline.compiler.flags import Command, Source, back_end, is_clang, parse, words
 from playout.domains.inline.compiler.process import CompileError, run
-from playout.domains.inline.compiling import Unit
 from playout.domains.inline.config import CorpusConfig
-from playout.domains.inline.database import DATABASE, Entry, read_database, read_sources
-from playout.domains.inline.modules import MANIFEST, Corpus, Module, Split, bitcode_path, by_project, digest
-from playout.errors import InputError, printable
-from playout.io.files import (
-    LOCK,
-    atomic,
-    exclusive,
-    file_hash,
-    make_folder,
-    read_manifest,
-    write_manifest,
+from playout.domains.inline.modules import (
+    MANIFEST,
+    Corpus,
+    Module,
+    Split,
+    Unit,
+    bitcode_path,
+    by_project,
+    digest,
 )
+from playout.errors import InputError, brief, printable
+from playout.io import limits
+from playout.io.files import LOCK, atomic, exclusive, file_hash, make_folder, read_manifest, write_manifest
 from playout.io.terminal import logger, progress
+from playout.io.text import read_text
 from playout.parallel.pool import Pool
 from playout.seeds import derive_seed
 
@@ -40,6 +40,19 @@ log = logger(__name__)
 _UNFINISHED = "unfinished"
 _PROJECTS_TO_SPLIT = 5
 _BITCODE = ["-Xclang", "-disable-llvm-passes", "-Xclang", "-emit-llvm-uselists", "-emit-llvm", "-c"]
+
+DATABASE = "compile_commands.json"
+_LAUNCHERS = {"playout-cc", "ccache", "sccache", "distcc", "icecc"}
+
+
+class Entry(NamedTuple):
+    source: Path
+    folder: str
+    """Where the compile runs."""
+    compiler: str
+    """As the build names it, or empty. It is never run unless it is a clang."""
+    arguments: list[str]
+    """The source and the flags that lead to its bitcode."""
 
 
 def make_corpus(config: CorpusConfig, out: Path, show_progress: bool = False) -> Corpus:
@@ -90,10 +103,9 @@ def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus]]
         else:
             loose.append(path)
     projects: dict[str, list[Entry]] = {}
+    excluded = [pattern for pattern in config.exclude if pattern]
     for entries in [*found, read_sources(loose, flags)]:
-        if kept := [
-            each for each in entries if not any(map(each.source.match, filter(None, config.exclude)))
-        ]:
+        if kept := [each for each in entries if not any(map(each.source.match, excluded))]:
             home = _home(kept)
             name = (home.parent if home.name in ("src", "source", "lib") else home).name or "project"
             name = config.project or (f"{name}-{len(projects) + 1}" if name in projects else name)
@@ -162,11 +174,8 @@ def _module(
         with tempfile.TemporaryDirectory(prefix="playout-") as folder:
             made = Path(folder, "module.bc")
             quiet = ["-w", "-fno-crash-diagnostics", "-fno-color-diagnostics"]
-            run(
-                [clang.path, *entry.arguments, *_BITCODE, *quiet, "-o", str(made)],
-                timeout,
-                folder=entry.folder,
-            )
+            command = [clang.path, *entry.arguments, *_BITCODE, *quiet, "-o", str(made)]
+            run(command, timeout, folder=entry.folder)
             bitcode = made.read_bytes()
         compiled, transcript = Unit(bitcode, flags, clang, timeout).advised(echo)
     except CompileError as error:
@@ -187,9 +196,8 @@ def _distinct(modules: list[Module]) -> list[Module]:
     named = []
     for module in {(each.project, each.digest): each for each in modules}.values():
         seen[module.label] += 1
-        named.append(
-            replace(module, name=f"{module.name} ({n})") if (n := seen[module.label]) > 1 else module
-        )
+        count = seen[module.label]
+        named.append(replace(module, name=f"{module.name} ({count})") if count > 1 else module)
     return named
 
 
@@ -200,9 +208,7 @@ def _split(modules: list[Module], config: CorpusConfig) -> tuple[Module, ...]:
         log.warning("there is only one project, so modules are held out instead")
     whole = projects >= {"auto": _PROJECTS_TO_SPLIT, "project": 2, "module": projects + 1}[config.split]
     keys = [module.project if whole else module.digest for module in modules]
-    labels = {
-        key: module.project if whole else module.label for key, module in zip(keys, modules, strict=True)
-    }
+    labels = {key: key if whole else module.label for key, module in zip(keys, modules, strict=True)}
     active = {key for key, module in zip(keys, modules, strict=True) if module.decisions}
     left = sorted(active, key=lambda key: derive_seed(config.seed, "split", labels[key]))
     held: dict[str, Split] = {}
@@ -211,3 +217,80 @@ def _split(modules: list[Module], config: CorpusConfig) -> tuple[Module, ...]:
         for _ in range(min(max(round(share * len(active)), share > 0), len(left) - 1)):
             held[left.pop()] = split
     return tuple(replace(each, split=held.get(key, "train")) for key, each in zip(keys, modules, strict=True))
+
+
+def read_database(path: Path, flags: Sequence[str]) -> list[Entry]:
+    """Its C and C++ entries, with `flags` added."""
+    text = read_text(path)
+    limits.check_lists(text, path)
+    try:
+        records = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(records, list):
+        raise InputError(f"{path}: expected a list of compile commands, found {brief(records)}")
+    entries: list[Entry] = []
+    for number, record in enumerate(records, 1):
+        try:
+            entries += _entries(record, path.absolute().parent, flags)
+        except ValueError as error:
+            raise InputError(f"{path}, entry {number}: {error}") from None
+    if not entries:
+        raise InputError(f"{path} has no command that compiles C or C++")
+    return entries
+
+
+def read_sources(paths: Sequence[Path], flags: Sequence[str]) -> list[Entry]:
+    entries = []
+    for path in paths:
+        command = parse(
+            [*flags, str(path) if path.is_absolute() or str(path)[0] not in "-@" else f"./{path}"]
+        )
+        *others, source = command.sources or [Source(str(path), "none")]
+        if others:
+            raise InputError(f"flags should hold only options, found {others[0].path!r}")
+        if not source.is_c_family:
+            raise InputError(
+                f"{path}: expected a C or C++ source file, a {DATABASE} or a corpus. "
+                'If it is source under another name, add --flags="-x c" or --flags="-x c++".'
+            )
+        entries.append(Entry(_normal(path.absolute()), str(Path.cwd()), "", _arguments("", command, source)))
+    return entries
+
+
+def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
+    if not isinstance(record, dict):
+        raise ValueError(f"expected an object, found {brief(record)}")
+    for key in ("directory", "file"):
+        if not isinstance(record.get(key), str):
+            raise ValueError(f"expected a path as {key}, found {brief(record.get(key))}")
+    line = record.get("arguments") or record.get("command")
+    line = shlex.split(line) if isinstance(line, str) else line
+    if not (isinstance(line, list) and line and all(isinstance(word, str) for word in line)):
+        raise ValueError(f"expected a command, or a list of strings as arguments, found {brief(line)}")
+    try:
+        if b"\0" in os.fsencode("".join([record["directory"], record["file"], *line])):
+            raise ValueError("expected text, found a null character")
+    except UnicodeEncodeError as error:
+        letter = error.object[error.start]
+        raise ValueError(f"a command cannot hold {letter!a} in this locale's {error.encoding}") from None
+    while len(line) > 1 and Path(line[0]).name in _LAUNCHERS:
+        line = line[1:]
+    folder = home / record["directory"]
+    command, file = parse([*line[1:], *flags], str(folder)), _normal(folder / record["file"])
+    named = [each for each in command.sources if _normal(folder / each.path) == file] or command.sources
+    if named and named[0].is_c_family:
+        compiler = str(folder / line[0]) if "/" in line[0] else line[0]
+        yield Entry(file, str(folder), compiler, _arguments(compiler, command, named[0]))
+    elif Source(record["file"], "none").is_c_family:
+        log.warning("left out %s: its command does not compile it as C or C++", file)
+
+
+def _arguments(compiler: str, command: Command, source: Source) -> list[str]:
+    """One clang serves all entries, so it is told whether to read a .c file as clang++ would."""
+    mode = "g++" if "++" in Path(compiler).name else "gcc"
+    return [f"--driver-mode={mode}", *words(command.for_bitcode()), *source.words]
+
+
+def _normal(path: Path) -> Path:
+    return Path(os.path.normpath(path))

@@ -1,4 +1,4 @@
-"""The task on tensors: a twin of the kernels, which any of the engine's learners can play."""
+"""The task on tensors: a twin of the kernels, which any learner can play."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from playout.core.choose import draw
-from playout.core.types import Step
+from playout.core.types import Episodes, Step
 from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Env
 
 
@@ -61,9 +61,7 @@ class MouselabTask:
     def step(self, state: _State, action: Tensor, rng: torch.Generator) -> Step:
         env, tables, (belief, truth) = self.env, self._on(action.device), state
         rows, stops = torch.arange(len(action), device=action.device), action == env.stop
-        node = tables.actions[action].masked_fill(
-            stops, 0
-        )  # the root is shown, so showing it changes nothing
+        node = tables.actions[action].masked_fill(stops, 0)  # showing the root again changes nothing
         shown = belief[:, :-1] != HIDDEN
         cost = (
             tables.costs[node]
@@ -110,3 +108,16 @@ class MouselabTask:
         if env.distance_cost:
             hints.append(tables.travel[state.belief[:, -1]])
         return Step(state, Seen(state.belief, torch.cat(hints, 1)), legal)
+
+
+def click_counts(episodes: Episodes) -> dict[str, Tensor]:
+    return {"observations": episodes.lengths - 1}
+
+
+def show_episode(env: Env, episodes: Episodes, row: int) -> str:
+    values = env.rewards(episodes.problems[int(episodes.problem[row])].cpu().numpy())
+    nodes = [
+        env.tree.listed[action] for action in episodes.actions[row, : int(episodes.lengths[row]) - 1].tolist()
+    ]
+    clicks = "".join(f"{env.tree.names[node]} shows {values[node]:g}, " for node in nodes)
+    return f"{clicks}stop: return {episodes.returns[row]:g}"

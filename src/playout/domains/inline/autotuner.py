@@ -11,21 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from playout.domains.inline import decisions
-from playout.domains.inline.compiler.channel import Advisor
-from playout.domains.inline.compiling import Compiler, Trace, Unit
+from playout.domains.inline.compiler.clang import Advisor
 from playout.domains.inline.config import TuneConfig
-from playout.domains.inline.modules import Corpus, Module, digest
-from playout.domains.inline.network import Network
-from playout.domains.inline.probing import (
-    Price,
+from playout.domains.inline.modules import CompilePool, Corpus, Module, Trace, Unit, digest
+from playout.domains.inline.moves import (
+    CostModel,
+    Effect,
     Variation,
-    Verdict,
-    doubt,
+    attribute,
     independent,
-    judge,
     moves,
+    priorities,
     shuffled,
 )
+from playout.domains.inline.network import Network
 from playout.domains.inline.sizes import Sizes, measure
 from playout.errors import InputError
 from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
@@ -39,7 +38,7 @@ _TRIES = 3  # a module rests once each of its moves has been tried this often
 
 
 class _Search(NamedTuple):
-    """Where one module stands."""
+    """The state of one module's search."""
 
     default: Trace
     best: Trace
@@ -49,7 +48,7 @@ class _Search(NamedTuple):
 
 def autotune(config: TuneConfig, out: Path, show_progress: bool = False) -> Sizes:
     corpus, network = Corpus.open(config.corpus), Network.load(config.policy)
-    compiler = Compiler(corpus, config.timeout, config.workers, config.scheduler)
+    compiler = CompilePool(corpus, config.timeout, config.workers, config.scheduler)
     _refuse_if_taken(out, corpus)
     make_folder(out, out)
     with compiler, exclusive(out):
@@ -89,7 +88,7 @@ def _files(out: Path, module: Module) -> list[Path]:
 
 
 class _Tuner:
-    def __init__(self, config: TuneConfig, compiler: Compiler, network: Network, out: Path) -> None:
+    def __init__(self, config: TuneConfig, compiler: CompilePool, network: Network, out: Path) -> None:
         self.config, self.compiler, self.network, self.out = config, compiler, network, out
         self.searches: dict[Module, _Search] = {}
         self.began = time.monotonic()
@@ -98,9 +97,8 @@ class _Tuner:
         """In a round, each module takes one step against the others as they stood when the round began."""
         config, budget = self.config, round(self.config.minutes * 60)
         # The largest first, so that workers end a round together.
-        modules = sorted(
-            (each for each in self.compiler.corpus.modules if each.decisions), key=lambda m: -m.text
-        )
+        modules = [each for each in self.compiler.corpus.modules if each.decisions]
+        modules.sort(key=lambda module: -module.text)
         with progress("tuning, in seconds", budget, shown=show_progress) as advance:
             for number in count() if config.rounds is None else range(config.rounds + 1):
                 jobs = self._steps(number) if number else ((each, self._start(each)) for each in modules)
@@ -125,10 +123,8 @@ class _Tuner:
                 names = {name for call in search.best.calls for name in call} | own.keys()
                 sharers = {name: 1 + counts[name] - (name in own) for name in names}
                 seed = derive_seed(self.config.seed, "tune", number, module.digest, search.best.size.text)
-                yield (
-                    module,
-                    partial(_step, search, self.network, Price(self.config.code_weight, sharers), seed),
-                )
+                costs = CostModel(self.config.code_weight, sharers)
+                yield module, partial(_step, search, self.network, costs, seed)
 
     def _keep(self, module: Module, search: _Search | None) -> None:
         earlier = self.searches.get(module)
@@ -157,46 +153,42 @@ class _Tuner:
 
 
 def _start(advisor: Advisor, with_default: bool, unit: Unit) -> _Search:
-    default, advised = (
-        unit.default_trace(with_default=with_default),
-        unit.trace(advisor, with_default=with_default),
-    )
+    default = unit.default_trace(with_default=with_default)
+    advised = unit.trace(advisor, with_default=with_default)
     return _Search(default, advised if advised.size.text < default.size.text else default, Counter())
 
 
-def _step(search: _Search, network: Network, price: Price, seed: int, unit: Unit) -> _Search:
+def _step(search: _Search, network: Network, costs: CostModel, seed: int, unit: Unit) -> _Search:
     """Try moves, the least tried first, and make those that gain."""
     best, tries, rng = search.best, search.tries.copy(), np.random.default_rng(seed)
     candidates = [move for move in moves(best, by_caller=True) if tries[move[:3]] < _TRIES]
     if not candidates:
         return search._replace(resting=True)
     trace = partial(unit.trace, with_default=network.with_default)
-    weights = doubt(candidates, network.logits(best.names, best.questions))
-    verdicts: list[Verdict] = []
+    weights = priorities(candidates, network.logits(best.names, best.questions))
+    effects: list[Effect] = []
     for _ in range(_PROBES):
         worth = weights * 0.02 ** np.array([tries[move[:3]] for move in candidates])
         made = independent(best, shuffled(candidates, worth, rng))
         tries.update(move[:3] for move in made)
-        verdicts += judge(best, trace(Variation(best, made, network)), made, price)
-    gainful = _gainful(verdicts, room=search.default.size.text - best.size.text)
-    for chosen in (gainful, gainful[: len(gainful) // 2]):  # a verdict can be wrong
+        effects += attribute(best, trace(Variation(best, made, network)), made, costs)
+    gainful = _gainful(effects, room=search.default.size.text - best.size.text)
+    for chosen in (gainful, gainful[: len(gainful) // 2]):  # an effect can be misattributed
         if chosen:
-            found = trace(Variation(best, [move for verdict in chosen for move in verdict.moves], network))
-            if (
-                price.total(found.parts) < price.total(best.parts)
-                and found.size.text < search.default.size.text
-            ):
+            found = trace(Variation(best, [move for effect in chosen for move in effect.moves], network))
+            cheaper = costs.total(found.parts) < costs.total(best.parts)
+            if cheaper and found.size.text < search.default.size.text:
                 return _Search(search.default, found, tries)
     return _Search(search.default, best, tries)
 
 
-def _gainful(verdicts: Iterable[Verdict], room: int) -> list[Verdict]:
+def _gainful(effects: Iterable[Effect], room: int) -> list[Effect]:
     """The best that touch no function twice. An object that grew by `room` would lose to clang's own."""
-    chosen: list[Verdict] = []
+    chosen: list[Effect] = []
     touched: set[str] = set()
-    for verdict in sorted(verdicts, key=lambda verdict: -verdict.gain):
-        if verdict.gain > 0 and verdict.text < room and not verdict.functions & touched:
-            chosen.append(verdict)
-            touched |= verdict.functions
-            room -= verdict.text
+    for effect in sorted(effects, key=lambda effect: -effect.gain):
+        if effect.gain > 0 and effect.text < room and not effect.functions & touched:
+            chosen.append(effect)
+            touched |= effect.functions
+            room -= effect.text
     return chosen

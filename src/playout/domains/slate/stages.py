@@ -20,9 +20,7 @@ from playout.domains.slate.models.clicks import ClickModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
 from playout.seeds import derive_seed
-from playout.trainer.config import (
-    RunConfig,
-)
+from playout.trainer.config import RunConfig
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.recipe import Learner, Stage
 
@@ -55,11 +53,10 @@ def fit_clicks(
         model.calibrate(usual, float(_rates(schema, usual).sum()))
         found = prediction_metrics(model, schema, _some(test))
         curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
-        return _likelihood(model, dev, lambda batch: -model.surprise(batch.logged()).mean(0), curves)
+        return _likelihood(model, dev, lambda batch: -model.cross_entropy(batch.logged()).mean(0), curves)
 
-    return _stage(
-        name, config, backend, model, _evidence(model, train, torch.ones(1, len(train))), train, check
-    )
+    loss = _negative_elbo(model, train, torch.ones(1, len(train)))
+    return _stage(name, config, backend, model, loss, train, check)
 
 
 def fit_judge(config: LogConfig, backend: Backend, judge: ClickModel, held_out: Requests) -> Stage:
@@ -70,22 +67,22 @@ def fit_judge(config: LogConfig, backend: Backend, judge: ClickModel, held_out: 
     queries, query = held_out.query.unique(return_inverse=True)
     drawn = torch.empty(len(judge.networks), len(queries))
     weights = drawn.exponential_(generator=generator("cpu", config.seed, "resample"))[:, query]
-    loss = _evidence(judge, held_out, weights / weights.mean(1, keepdim=True))
+    loss = _negative_elbo(judge, held_out, weights / weights.mean(1, keepdim=True))
     return _stage("judge", config, backend, judge, loss, held_out, None)
 
 
-def _evidence(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
+def _negative_elbo(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
     """Minus the evidence lower bound, for each list. `weights` is [1 or M, P]."""
 
     def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
-        surprise = model.surprise(_on(model, take(train, rows)).logged(), progress)
-        prior = model.complexity(progress) / (len(surprise) * len(train))
-        return {"loss": (surprise * weights[:, rows].to(surprise)).mean(), "loss/prior": prior}
+        cross_entropy = model.cross_entropy(_on(model, take(train, rows)).logged(), progress)
+        prior = model.prior_loss(progress) / (len(cross_entropy) * len(train))
+        return {"loss": (cross_entropy * weights[:, rows].to(cross_entropy)).mean(), "loss/prior": prior}
 
     return loss
 
 
-def fit_logger(
+def fit_logging_policy(
     config: LogConfig, backend: Backend, policy: Generator, train: Requests, dev: Requests
 ) -> Stage:
     """Imitate whatever ordered the logged lists."""
@@ -114,9 +111,8 @@ def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) ->
     predicted, baseline, clicks = torch.cat(columns, 1).double().numpy()
     owner = np.repeat(np.arange(len(requests)), requests.shown.numpy())
     plain = click_metrics(baseline, clicks, owner, schema.top)
-    return click_metrics(predicted, clicks, owner, schema.top) | {
-        f"position_{k}": v for k, v in plain.items()
-    }
+    found = click_metrics(predicted, clicks, owner, schema.top)
+    return found | {f"position_{name}": figure for name, figure in plain.items()}
 
 
 def _rates(schema: Schema, lists: Lists) -> Tensor:
@@ -144,9 +140,8 @@ def _stage(
         )
         return Rows(len(train), size, seed, steps // updates), fit
 
-    return Stage(
-        name, module, RunConfig(seed=seed, steps=updates, eval_every=2, checkpoint_every=2), start, dev
-    )
+    schedule = RunConfig(seed=seed, steps=updates, eval_every=2, checkpoint_every=2)
+    return Stage(name, module, schedule, start, dev)
 
 
 @torch.no_grad()

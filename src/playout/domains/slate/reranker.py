@@ -24,9 +24,8 @@ from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.log import names_in, require_columns, with_zeros
 from playout.domains.slate.data.requests import SERVED, Pool, Requests, check_size
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.models.generator import Generator
-from playout.domains.slate.models.networks import Networks, Shape, make_networks
-from playout.domains.slate.models.single import Single
+from playout.domains.slate.models.generator import Generator, Networks, Shape, make_networks
+from playout.domains.slate.models.numpy_twin import NumpyReranker
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
 from playout.errors import InputError, brief, describe
 from playout.io.folder import RunFolder
@@ -44,10 +43,15 @@ class Reranker:
     """Get one from `playout.domains.slate.load`."""
 
     def __init__(
-        self, schema: Schema, networks: Networks, best_of: int, device: torch.device, single: Single | None
+        self,
+        schema: Schema,
+        networks: Networks,
+        best_of: int,
+        device: torch.device,
+        twin: NumpyReranker | None,
     ) -> None:
         self._schema, self._networks, self._best_of, self._device = schema, networks, best_of, device
-        self._single = single
+        self._twin = twin
 
     def rerank(
         self, candidates: Candidates, k: int | None = None, *, best_of: int | None = None
@@ -74,15 +78,13 @@ class Reranker:
                 requests, source = self._requests(table, k)
                 for rows, places, scores in self._picks(requests, k, best_of):
                     rank[source[rows]], score[source[rows]] = places + 1, scores
-        return [
-            pl.Series("rank", [r or None for r in rank.tolist()], dtype=pl.Int64),
-            pl.Series("score", score),
-        ]
+        ranks = pl.Series("rank", [r or None for r in rank.tolist()], dtype=pl.Int64)
+        return [ranks, pl.Series("score", score)]
 
     def _picks(self, requests: Requests, k: int, best_of: int) -> Iterator[tuple[NDArray[Any], ...]]:
         """Chosen rows of the pool, their places in their lists, and their scores."""
-        if self._single is not None and len(requests) == 1:
-            picks, scores = self._single(requests.pool, int(requests.length), best_of)
+        if self._twin is not None and len(requests) == 1:
+            picks, scores = self._twin(requests.pool, int(requests.length), best_of)
             yield picks, np.arange(len(picks)), scores
             return
         for part in _parts(requests, _ROWS // best_of):
@@ -162,10 +164,8 @@ def _parts(requests: Requests, rows: int) -> list[Requests]:
     if len(requests) * int(requests.count.max()) <= rows:
         return [requests]
     sizes, order = requests.count.sort(stable=True)
-    return [
-        take(requests, part)
-        for part in order.split((sizes.cumsum(0) // max(rows, 1)).unique(return_counts=True)[1].tolist())
-    ]
+    _, counts = (sizes.cumsum(0) // max(rows, 1)).unique(return_counts=True)
+    return [take(requests, part) for part in order.split(counts.tolist())]
 
 
 def _as_frame(candidates: Candidates) -> pl.DataFrame:
@@ -228,8 +228,8 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Reranker:
     with seeded_globals(0):  # so that the caller's own random numbers are not disturbed
         networks = make_networks(schema, shape)
     load_weights(_modules(networks).eval(), state["weights"], path)
-    (policy, evaluator), single = networks, None
+    (policy, evaluator), twin = networks, None
     if isinstance(policy, Generator) and evaluator is not None and shape.evaluator != "transformer":
-        single = Single(policy, evaluator.model, schema.comparable)
+        twin = NumpyReranker(policy, evaluator.model, schema.comparable)
     _modules(networks).to(place)
-    return Reranker(schema, networks, state["best_of"], place, single)
+    return Reranker(schema, networks, state["best_of"], place, twin)

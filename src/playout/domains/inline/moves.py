@@ -14,16 +14,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from playout.domains.inline.compiler.channel import DEFAULT, Advisor, Answer, Question
+from playout.domains.inline.compiler.clang import DEFAULT, Advisor, Answer, Question
 from playout.domains.inline.compiler.elf import Part
-from playout.domains.inline.compiling import Trace
+from playout.domains.inline.modules import Trace
 
 _SHIFTING = {"node_count", "edge_count", "caller_basic_block_count", "caller_conditionally_executed_blocks"}
 _OF_THE_CALLER = {"callsite_height", "caller_users", "is_caller_avail_external"}
 _NEAR = 300  # how many questions a call may be from where it is expected, and still be recognised
 
 
-class Price(NamedTuple):
+class CostModel(NamedTuple):
     """What a module is taken to add to the linked file."""
 
     code_weight: float
@@ -49,8 +49,8 @@ class Move(NamedTuple):
     """The decisions that it changes."""
 
 
-class Verdict(NamedTuple):
-    """On moves whose effects could not be told apart. Mostly there is one."""
+class Effect(NamedTuple):
+    """What came of moves that could not be told apart. Mostly there is one."""
 
     moves: list[Move]
     functions: set[str]
@@ -131,14 +131,14 @@ class Variation:
         return answer
 
 
-def judge(before: Trace, after: Trace, made: Sequence[Move], price: Price) -> Iterator[Verdict]:
+def attribute(before: Trace, after: Trace, made: Sequence[Move], costs: CostModel) -> Iterator[Effect]:
     """Share out the difference between two compiles among the moves that were `made`."""
     was, now = _inlined(before), _inlined(after)
     changed = {call for call in was.keys() | now.keys() if was[call] != now[call]}
     came_or_went = before.parts.keys() ^ after.parts.keys()
     altered = {caller for caller, _ in changed}
-    groups = _Groups()
     calls = list(dict.fromkeys([*before.calls, *after.calls]))
+    groups = _DisjointSets()
     for _ in range(2):  # callees come before their callers, except in calls that only `after` has
         for call in calls:
             caller, callee = call
@@ -156,9 +156,9 @@ def judge(before: Trace, after: Trace, made: Sequence[Move], price: Price) -> It
         causes[groups.find(move.callee)].append(move)
     for leader, together in causes.items():
         pairs = [(name, before.parts.get(name), after.parts.get(name)) for name in members[leader]]
-        gain = sum(price.of(name, old) - price.of(name, new) for name, old, new in pairs)
+        gain = sum(costs.of(name, old) - costs.of(name, new) for name, old, new in pairs)
         text = sum((new.text if new else 0) - (old.text if old else 0) for _, old, new in pairs)
-        yield Verdict(together, set(members[leader]), gain, text)
+        yield Effect(together, set(members[leader]), gain, text)
 
 
 def shuffled(
@@ -168,7 +168,7 @@ def shuffled(
     return [candidates[index] for index in np.argsort(rng.exponential(size=len(candidates)) / weights)]
 
 
-def doubt(candidates: Sequence[Move], logits: NDArray[np.float64]) -> NDArray[np.float64]:
+def priorities(candidates: Sequence[Move], logits: NDArray[np.float64]) -> NDArray[np.float64]:
     """How much each move is worth trying: most if it has few sites, and their `logits` are close calls."""
     chances = (1 + np.tanh(logits / 2)) / 2
     agreement = [chances[list(move.sites)].mean() for move in candidates]
@@ -180,8 +180,8 @@ def _inlined(trace: Trace) -> Counter[tuple[str, str]]:
     return Counter(call for call, answer in zip(trace.calls, trace.answers.tolist(), strict=True) if answer)
 
 
-class _Groups:
-    """Disjoint sets of functions."""
+class _DisjointSets:
+    """Of functions. Importing SciPy's would add half a second to the start of each worker."""
 
     def __init__(self) -> None:
         self.parents: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Trees with a colour for each node."""
+"""Trees with a colour for each node: as picture files, and for the report."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 
 from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
 from playout.errors import InputError, printable, require_extra
 from playout.io.files import atomic, make_folder
+from playout.io.terminal import counted
+from playout.trainer.findings import Diagram, Node, Picture, Trees
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
 _FORMATS = (".png", ".svg", ".pdf")
 _RADIUS, _INCHES_APART, _MOST_INCHES = 0.36, 0.85, 40
 _INK, _FAINT, _BEST = "#1f2328", "#8c959f", "#e16f24"
+
+_EPISODES = 3
+_MOST_NODES = 200
 
 
 def check_destination(path: Path | None) -> None:
@@ -64,10 +70,8 @@ def _panels(
 
     width, height = np.minimum((np.ptp(places_of(tree), axis=0) + 1.2) * _INCHES_APART, _MOST_INCHES)
     figure = Figure(figsize=(count * max(width, 3.5) + 1.1, max(height, 2.5) + 0.6), layout="constrained")
-    panels, colours = (
-        list(figure.subplots(1, count, squeeze=False)[0]),
-        ScalarMappable(Normalize(*limits), "Blues"),
-    )
+    panels = list(figure.subplots(1, count, squeeze=False)[0])
+    colours = ScalarMappable(Normalize(*limits), "Blues")
     yield panels, colours
     figure.colorbar(colours, ax=panels, label=legend, shrink=0.7)
     make_folder(path.parent, path)
@@ -112,3 +116,32 @@ def places_of(tree: Tree) -> Array:
     for node in reversed(range(len(tree))):
         across.setdefault(node, np.mean([across[child] for child in tree.children[node]] or [0]).item())
     return np.array([(across[node], depth * 1.1) for node, depth in enumerate(tree.depths)])
+
+
+def trees(env: Env, truths: Array, played: pl.DataFrame) -> list[Picture]:
+    """From a table of episodes on the trials `truths`."""
+    if env.stop > _MOST_NODES:
+        return []
+    places = [(x, y) for x, y in places_of(env.tree).tolist()]
+    clicks = [[env.tree.listed[action] for action in actions[:-1]] for actions in played["actions"].to_list()]
+
+    def diagram(title: str, caption: str, looks: dict[int, tuple[str, float, str]]) -> Diagram:
+        nodes = [Node(places[0], None, "start", 0)] + [
+            Node(places[node], places[env.tree.parents[node]], *looks.get(node, ("?", 0, "")))
+            for node in range(1, env.stop)
+        ]
+        return Diagram(title, caption, nodes)
+
+    shares = np.bincount([node for row in clicks for node in row], minlength=env.stop) / len(clicks)
+    looks = {node: (f"{share:.0%}", share, "") for node, share in enumerate(shares.tolist())}
+    overall = diagram(f"{shares.sum():.2f} clicks a trial", f"over {counted(len(clicks), 'trial')}", looks)
+    beliefs = []
+    for row, nodes in enumerate(clicks[:_EPISODES]):
+        values = env.rewards(truths[played["problem"][row]])
+        seen = {x: (f"{values[x]:+.3g}".replace("-", "−"), 1.0, str(n)) for n, x in enumerate(nodes, 1)}
+        words = f"{counted(len(nodes), 'click')}, return {played['reward'][row]:.4g}"
+        beliefs.append(diagram(f"Trial {row + 1}", words, seen))
+    return [
+        Trees("Where it looks", "The share of trials in which each node is clicked.", [overall]),
+        Trees("Beliefs on stopping", "The rewards that it uncovered, numbered in order.", beliefs),
+    ]
