@@ -42,4 +42,4 @@ def test_commands(page):
         words = shlex.split(re.split(r" [|>&]", line)[0], comments=True)
         name = next(name for name in COMMANDS if words[: len(name.split())] == name.split())
         if "--config" not in words and "$" not in line:  # those need an earlier command, or a shell
-            parse(name, COMMANDS[name].config, COMMANDS[name].options, words[len(name.split()) :])
+            parse(name, COMMANDS[name], words[len(name.split()) :])

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -7,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from playout.cli.commands import COMMANDS
+from playout.cli.parsing import parse
 from playout.errors import printable
-from tests.toys import named
+from tests.toys import ROOT, named
 
 CARTPOLE = ["gym", "train", "CartPole-v1"]
+STORED = ROOT / "tests/stored"
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
@@ -31,6 +34,35 @@ def test_flags_override_the_config_file_and_a_runs_config_reruns_it(cli):
     cli("gym", "train", "--config=a/config.toml", "--out", "b")
     for name in ("config.toml", "policy/weights.safetensors"):
         assert Path("a", name).read_bytes() == Path("b", name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("alias", "flag", "value"),
+    [
+        ("--group-size", "--samples-per-problem", "3"),
+        ("--num-generations", "--samples-per-problem", "3"),
+        ("--num_generations", "--samples-per-problem", "3"),
+        ("--max-new-tokens", "--response-length", "7"),
+        ("--max-prompt-length", "--query-length", "9"),
+        ("--lr", "--learning-rate", "0.5"),
+        ("--clip-range", "--clip", "0.3"),
+        ("--gae-lambda", "--lam", "0.5"),
+        ("--ent-coef", "--entropy", "0.5"),
+        ("--output-dir", "--out", "there"),
+    ],
+)
+def test_an_alias_sets_what_its_flag_does(alias, flag, value):
+    def parsed(*more):
+        return parse("text train", COMMANDS["text train"], ["--model=m", "--prompts=p", "--reward=r", *more])
+
+    assert parsed(alias, value) == parsed(flag, value) != parsed()
+
+
+def test_the_demo_ends_with_what_it_did_and_what_to_open(cli):
+    *_, what, _, outcome, last = cli("demo", "--steps", 20, "--test-mazes", 50).out.splitlines()
+    assert "follow instructions through mazes" in what
+    assert re.fullmatch(r"Better than the baseline: success \S+%, against \S+% \(untrained\)\.", outcome)
+    assert Path(re.search(r"Open (\S+) ", last)[1]).is_file()
 
 
 def test_json_is_one_object_on_stdout(cli):
@@ -62,9 +94,9 @@ def test_json_is_one_object_on_stdout(cli):
         (["task", "train", named("nothing")], "defines nothing called 'nothing'"),
         (["task", "train", named("Climb")], "should be a playout.Setup"),
         ([*CARTPOLE, "--out", f"{__file__}/run"], "not a directory"),
-        (["eval", "none"], "none is not a run"),
+        (["eval", "none"], "none: no such file or folder"),
         (["resume", "."], "it has no run.json"),
-        (["sample", "none", "--out", "a.xlsx"], "expected a name ending in"),
+        (["sample", STORED / "0.1-gym", "--out", "a.xlsx"], "expected a name ending in"),
     ],
 )
 def test_bad_input_exits_2_with_one_line_and_writes_nothing(cli, arguments, message):
@@ -91,7 +123,10 @@ def test_a_wrong_config_file_names_its_key(cli, content, message):
 
 @pytest.mark.parametrize(
     ("module", "arguments", "extra"),
-    [("gymnasium", CARTPOLE, "gym"), ("transformers", ["text", "sample", "m", "--prompts", "p"], "text")],
+    [
+        ("gymnasium", CARTPOLE, "gym"),
+        ("transformers", ["text", "sample", "m", "--prompts", "."], "text"),
+    ],
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, module, arguments, extra):
     monkeypatch.setitem(sys.modules, module, None)

@@ -13,7 +13,7 @@ import torch
 import playout
 from playout.cli import doctor
 from playout.cli.commands import COMMANDS
-from playout.cli.completion import _parts
+from playout.cli.completion import parts
 from tests.toys import ROOT
 
 
@@ -36,6 +36,7 @@ def test_the_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):
     said = cli("doctor").out
     assert "no-such-package is missing: pip install '.[gym]'" in said
     assert "no-such-clang" in said
+    assert said.endswith("only if you use: gym.\n")
 
 
 @pytest.mark.parametrize(
@@ -44,10 +45,12 @@ def test_the_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):
         ("mou", ["mouselab"]),
         ("slate r", ["rerank"]),
         ("gym train --learning", ["--learning-rate"]),
+        ("gym train --gae", ["--gae-lambda"]),
+        ("text train --max-new", ["--max-new-tokens"]),
         ("maze train --learner ma", ["mapo", "mapox"]),
         ("eval cl", ["clicks.sh"]),
         ("report one two cl", ["clicks.sh"]),
-        ("report one two --ou", ["--out"]),
+        ("report one two --ou", ["--out", "--output-dir"]),
     ],
 )
 def test_bash_completes(cli, typed, offered):
@@ -65,9 +68,9 @@ def test_a_flag_takes_the_same_kind_of_value_in_every_command():
         for settings in (command.config, command.options):
             hints = get_type_hints(settings)
             for field in fields(settings):
-                parts = {x if isinstance(x, type) else type(x) for x in _parts(hints[field.name])}
+                found = {x if isinstance(x, type) else type(x) for x in parts(hints[field.name])}
                 kinds[field.name].add(
-                    frozenset(str if x is Path else x for x in parts - {type(None), type(...)})
+                    frozenset(str if x is Path else x for x in found - {type(None), type(...)})
                 )
     assert {name for name, found in kinds.items() if len(found) > 1} == {"trials"}  # the manual says why
 
@@ -96,7 +99,7 @@ def recipe(config, workspace):
 
 def test_a_new_domain_is_one_folder_and_one_line(cli, monkeypatch):
     from playout import domains
-    from playout.cli.commands import training_commands
+    from playout.cli.runs import training_commands
     from playout.domains.registry import KINDS, Kind
 
     Path("ladder").mkdir()

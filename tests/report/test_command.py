@@ -20,7 +20,7 @@ def run():
 def test_where_the_page_goes(run, cli):
     assert json.loads(cli("report", "run", "./run/", "--json").out) == {"out": "run/report.html"}
     shutil.copytree("run", "other/run")
-    assert cli("report", "run", "other/run").out == "Wrote report.html\n"
+    assert cli("report", "run", "other/run").out == "Wrote report.html; open it in a browser.\n"
     assert "other/run" in Path("report.html").read_text()
     cli("report", "run", "--out", "new/page.html")
     assert Path("new/page.html").read_text() == run.report.read_text()
@@ -33,7 +33,7 @@ def test_it_imports_no_torch_and_none_of_the_runs_code():
         "print([x for x in sys.modules if x in ('torch', 'numba', 'matplotlib') or 'toys' in x])"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, *runs], text=True)
-    assert printed == "Wrote report.html\n[]\n"
+    assert printed == "Wrote report.html; open it in a browser.\n[]\n"
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_findings_that_a_release_stored_are_drawn(run, stored):
     ("arguments", "name", "content", "message"),
     [
         ([], None, None, "expected at least one run"),
-        (["run", "lost"], None, None, "lost is not a run: there is no such folder"),
+        (["run", "lost"], None, None, "lost: no such file or folder"),
         (["run", "--out", "run/run.json"], None, None, "ends in .html"),
         (["run", "--out", "run/run.json/page.html"], None, None, "cannot write to"),
         (["run/run.json"], None, None, "neither a run folder nor a table"),

@@ -1,12 +1,7 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import completion, doctor, inline, maze, mouselab, report, runs, slate, text
-from playout.cli.command import Command, training
-from playout.domains.registry import KINDS, config_type
-
-
-def training_commands() -> dict[str, Command]:
-    return {kind.command: training(kind.summary, config_type(name)) for name, kind in KINDS.items()}
+from playout.cli import completion, doctor, inline, maze, mouselab, runs, slate, text
+from playout.cli.parsing import Command
 
 
 def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
@@ -17,8 +12,8 @@ def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
 
 
 COMMANDS = _grouped(
-    {"demo": training("train a maze policy in seconds, with no download", config_type("maze"))},
-    training_commands(),
-    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, report, runs, doctor)),
+    {"demo": runs.DEMO},
+    runs.training_commands(),
+    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, runs, doctor)),
 )
 COMMANDS["completion"] = completion.completing(COMMANDS)

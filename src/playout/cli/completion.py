@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, Suppress, arg
 
-from playout.cli.command import Command
-from playout.cli.parsing import Options
+from playout.cli.parsing import ALIASES, Command, Options
 
-_POSITIONAL = get_args(Positional[str])[1]
+POSITIONAL, _HIDDEN = get_args(Positional[str])[1], get_args(Suppress[str])[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,27 +35,28 @@ def _print_script(commands: dict[str, Command], config: _Config, options: Option
         if group not in groups:
             groups[group] = groups[""].add_parser(group, help=f"the {group} commands").add_subparsers()
         parser = groups[group].add_parser(word, help=command.summary)
-        hints: dict[str, list[Any]] = {}
-        for kind in (command.config, command.options):
-            every = get_type_hints(kind, include_extras=True)
-            hints |= {
-                field.name: _parts(every[field.name]) for field in fields(kind) if field.name != "ranks"
-            }
-        for key, parts in hints.items():
-            flag = key if _POSITIONAL in parts else f"--{key.replace('_', '-')}"
-            if bool in parts:
-                parser.add_argument(flag, action="store_true")
-            elif Path in parts or str in parts:
-                many = _POSITIONAL in parts and ... in parts  # as in tuple[Path, ...]
-                vars(parser.add_argument(flag, nargs="+" if many else None))["complete"] = shtab.FILE
+        for key, hint in offered(command).items():
+            kinds = parts(hint)
+            names = [key] if POSITIONAL in kinds else [f"--{key.replace('_', '-')}", *ALIASES.get(key, ())]
+            if bool in kinds:
+                parser.add_argument(*names, action="store_true")
+            elif Path in kinds or str in kinds:
+                many = POSITIONAL in kinds and ... in kinds  # as in tuple[Path, ...]
+                vars(parser.add_argument(*names, nargs="+" if many else None))["complete"] = shtab.FILE
             else:
-                parser.add_argument(flag, choices=[part for part in parts if isinstance(part, str)] or None)
+                parser.add_argument(*names, choices=[x for x in kinds if isinstance(x, str)] or None)
     print(shtab.complete(root, config.shell))
 
 
-def _parts(hint: Any) -> list[Any]:
+def offered(command: Command) -> dict[str, Any]:
+    """The type of each field that a user can set."""
+    hints = get_type_hints(flags := command.flags(), include_extras=True)
+    return {x.name: hints[x.name] for x in fields(flags) if _HIDDEN not in parts(hints[x.name])}
+
+
+def parts(hint: Any) -> list[Any]:
     """The types, literal values and annotations that a hint is made of."""
-    return [part for each in get_args(hint) for part in _parts(each)] if get_origin(hint) else [hint]
+    return [part for each in get_args(hint) for part in parts(each)] if get_origin(hint) else [hint]
 
 
 def completing(commands: dict[str, Command]) -> Command:

@@ -9,8 +9,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from playout.cli.command import Command
-from playout.cli.parsing import Options
+from playout.cli.parsing import Command, Options
 from playout.errors import describe, printable
 from playout.io.version import __version__
 
@@ -19,7 +18,7 @@ _EXTRAS = {
     "gym": ["gymnasium"],
     "maze": ["optuna"],
     "mouselab": ["matplotlib", "numba", "optuna"],
-    "text": ["transformers", "peft"],
+    "text": ["transformers", "peft", "psutil"],
 }
 
 
@@ -80,17 +79,10 @@ def _doctor(config: _Config, options: Options) -> None:
     for extra, versions in found["extras"].items():
         lines[f"[{extra}]"] = listed(versions) + f": pip install '.[{extra}]'" * (None in versions.values())
     for label, text in (lines | {key: found[key] for key in ("device", "clang")}).items():
-        print(
-            printable(
-                textwrap.fill(
-                    text,
-                    100,
-                    initial_indent=f"{label:<12}",
-                    subsequent_indent=" " * 12,
-                    break_on_hyphens=False,
-                )
-            )
-        )
+        wrapped = textwrap.wrap(text, 88, break_on_hyphens=False)
+        print(printable(f"{label:<12}" + f"\n{'':12}".join(wrapped)))
+    lacking = ", ".join(extra for extra, versions in found["extras"].items() if None in versions.values())
+    print(f"Install what is missing only if you use: {lacking}." if lacking else "Every extra is installed.")
 
 
 COMMANDS = {

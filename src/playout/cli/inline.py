@@ -1,10 +1,10 @@
 """The inline commands."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from playout.cli.command import Command
-from playout.cli.parsing import Options
+from playout.cli.parsing import Command, Options
 from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.io.terminal import counted
 
@@ -33,12 +33,11 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
             projects = ", ".join(dict.fromkeys(row["project"] for row in part))
             figures = f"{len(part):,} of them, {counted(decisions, 'decision')}, {text:,} bytes of text"
             lines.append(f"  {split:<6}{figures} ({projects})")
+    lines.append(f"To train a policy on them, run: playout inline train {shlex.quote(str(options.out))}")
     options.show({"out": str(options.out), "clang": corpus.version, "modules": rows}, "\n".join(lines))
 
 
 def _tune(config: TuneConfig, options: _Tune) -> None:
-    import shlex
-
     from playout.domains.inline.autotuner import autotune
 
     sizes = autotune(config, options.out, show_progress=True)

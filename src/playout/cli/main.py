@@ -11,9 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from playout.cli.command import Command
 from playout.cli.commands import COMMANDS
-from playout.cli.parsing import parse
+from playout.cli.parsing import Command, check_inputs, parse
 from playout.errors import InputError, PlayoutError, printable
 from playout.io.version import __version__
 from playout.parallel.ranks import LeaderError, launched_rank
@@ -53,6 +52,7 @@ def _say(message: str) -> None:
 
 def _run(command: Command, config: Any, options: Any) -> None:
     if launched_rank() is None:
+        check_inputs(config, options)
         command.run(config, options)
         return
     from playout.core.backend import join_ranks
@@ -72,7 +72,7 @@ def _dispatch(arguments: list[str]) -> None:
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
-            _run(command, *parse(f"playout {name}", command.config, command.options, arguments[len(words) :]))
+            _run(command, *parse(name, command, arguments[len(words) :]))
             return
     group = [name for name in COMMANDS if arguments and name.startswith(f"{arguments[0]} ")]
     rest = arguments[bool(group) :]

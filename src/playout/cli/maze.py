@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from playout.cli.command import Command
-from playout.cli.parsing import Options
+from playout.cli.parsing import Command, Options
 from playout.domains.maze.config import GenerateConfig
 from playout.io.terminal import counted
 
@@ -24,7 +23,8 @@ def _generate(config: GenerateConfig, options: _Folder) -> None:
     listed = ", ".join(f"{count:,} {split}" for split, count in counts.items())
     options.show(
         {"out": str(options.out), **counts, "unsolvable": unsolvable},
-        f"Wrote {listed} mazes to {options.out}, and dropped {counted(unsolvable, 'unsolvable one')}.",
+        f"Wrote {listed} mazes to {options.out}, and dropped {counted(unsolvable, 'unsolvable one')}.\n"
+        "To train on them, give the files to playout maze train as --train, --dev and --test.",
     )
 
 

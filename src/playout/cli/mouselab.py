@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from playout.cli.command import Command, TableOptions
-from playout.cli.parsing import Options
+from playout.cli.parsing import Command, Options
+from playout.cli.runs import TableOptions
 from playout.domains.mouselab import config as settings
 from playout.errors import require_extra
 from playout.io.terminal import aligned, counted, interval_words
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 _INPUTS = ("env", "priors", "policy", "beliefs", "trials", "data")
+_KEEP = "To keep the whole table, add --out FILE.csv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,8 @@ def _solve(config: settings.SolveConfig, out: Path | None) -> tuple[Fields, str]
     state, value = table.select("state", "value").row(0)
     fields, text = _save(table, out) if out else ({}, _shown(table.drop("state", "value")))
     fields |= {"state": state, "value": value, "q": dict(table.select("action", "q").iter_rows())}
-    return fields, f"V* = {value:.10g} at {state}\n{text}{written}"
+    meaning = "V* is the expected return of the best planning from here, and q that of each first action."
+    return fields, f"V* = {value:.10g} at {state}\n{text}{written}\n{meaning}"
 
 
 def _features(config: settings.FeaturesConfig, out: Path | None) -> tuple[Fields, str]:
@@ -76,7 +78,7 @@ def _simulate(config: settings.SimulateConfig, out: Path | None) -> tuple[Fields
     return (
         {"episodes": len(table), "mean_return": mean, "ci95": ci95, "mean_observations": clicks},
         f"mean return {mean:.5g}{interval} over {counted(len(table), 'episode')}, "
-        f"with {clicks:.3f} clicks each",
+        f"with {clicks:.3f} clicks each.\n{_KEEP}",
     )
 
 
@@ -93,7 +95,7 @@ def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, 
     fields, text = _deliver(table, out)
     means = ", ".join(f"{who} {score:.2f}" for who, score in scores.items() if score is not None)
     drawn = f"\nWrote {config.picture}" if config.picture else ""
-    return fields | {"mean_score": scores}, f"{text}\nMean score: {means}{drawn}"
+    return fields | {"mean_score": scores}, f"{text}{drawn}\nThe mean scores are: {means}."
 
 
 def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
@@ -103,11 +105,12 @@ def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
     table = fit(config, show_progress=True)
     models, (fields, text) = ranking(table), _deliver(table, out)
     note = f"\n{text}" if out else "\nTo keep each person's fits, add --out FILE." * config.per_person
+    note += "\nThe model with the lowest BIC explains the clicks best."
     return fields | {"models": _records(models)}, _shown(models) + note
 
 
 def _deliver(table: "pl.DataFrame", out: Path | None) -> tuple[Fields, str]:
-    return _save(table, out) if out else ({"table": _records(table)}, _shown(table))
+    return _save(table, out) if out else ({"table": _records(table)}, f"{_shown(table)}\n{_KEEP}")
 
 
 def _save(table: "pl.DataFrame", out: Path) -> tuple[Fields, str]:
@@ -125,7 +128,7 @@ def _stream(table: "ShardedTable", out: Path) -> tuple[Fields, str]:
 
 
 def _written(rows: int, out: Path) -> tuple[Fields, str]:
-    return {"rows": rows, "out": str(out)}, f"Wrote {counted(rows, 'row')} to {out}"
+    return {"rows": rows, "out": str(out)}, f"Wrote {counted(rows, 'row')} to {out}."
 
 
 def _records(table: "pl.DataFrame") -> list[Fields]:

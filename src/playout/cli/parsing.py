@@ -1,17 +1,39 @@
-"""A command's flags are the fields of two dataclasses: its settings, and what to do with the result."""
+"""What a command is, and how its arguments become two checked dataclasses: its settings and its options."""
 
 import argparse
+import difflib
 import inspect
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, fields, make_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import tyro
+from tyro.conf import DisallowNone, Suppress, arg
 
 from playout.errors import InputError, printable
+from playout.io.objects import names_object
 from playout.io.settings import check_values, checked, read_config
 from playout.parallel.ranks import ALONE, Ranks
+
+ALIASES = {
+    "samples_per_problem": ("--group-size", "--num-generations"),
+    "response_length": ("--max-new-tokens",),
+    "query_length": ("--max-prompt-length",),
+    "learning_rate": ("--lr",),
+    "clip": ("--clip-range",),
+    "lam": ("--gae-lambda",),
+    "entropy": ("--ent-coef",),
+    "out": ("--output-dir",),
+    "k": ("-k",),
+}
+"""The names that users of TRL, transformers and Stable-Baselines3 already type."""
+
+_OUTPUTS = ("out", "picture", "tutor")
+_NAMES_OR_PATHS = ("model", "reward", "judge", "label_tokenizer", "policy", "models", "env", "priors")
+_CODE = ("task", "simulator", "code")
+_NEVER_A_NAME = (".", "/", "~", "runs/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +42,7 @@ class Options:
     """A TOML file of settings, named as the flags are. Flags override it."""
     json: bool = False
     """Print the result as one JSON object."""
-    ranks: tyro.conf.Suppress[Ranks] = ALONE
+    ranks: Suppress[Ranks] = ALONE
     """Those that share the command's work."""
 
     def show(self, fields: dict[str, Any], words: str) -> None:
@@ -28,32 +50,52 @@ class Options:
         print(json.dumps(fields) if self.json else printable(words))
 
 
-def parse(program: str, config: type, options: type[Options], arguments: list[str]) -> tuple[Any, Any]:
+class Command(NamedTuple):
+    summary: str
+    config: type
+    options: type[Options]
+    run: Callable[[Any, Any], None]
+    """Takes the config and the options. It imports the heavy parts only when it is called."""
+    shared: bool = False
+    """Whether the ranks of a torchrun divide its work. If not, the first does it all."""
+
+    def flags(self) -> type:
+        """One dataclass with the fields of both, each under all its names."""
+        both = make_dataclass("Both", [], bases=(self.options, self.config), frozen=True, kw_only=True)
+        hints = get_type_hints(both, include_extras=True)
+        aliased = [
+            (field.name, Annotated[hints[field.name], arg(aliases=ALIASES[field.name])], field)
+            for field in fields(both)
+            if field.name in ALIASES
+        ]
+        return make_dataclass("Flags", aliased, bases=(both,), frozen=True, kw_only=True)
+
+
+def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
     """Return a checked `config` and `options`."""
-    flags = make_dataclass("Flags", [], bases=(options, config), frozen=True, kw_only=True)
-    required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
     path, learner = _ahead(arguments)
-    if learner and hasattr(config, "learner"):  # tyro would list the choices, but give no reason
-        check_values(config, {"learner": learner})
-    stored = read_config(path, config) if path else {}
-    if {"-h", "--help"} & {*arguments}:  # which shows them as the defaults
+    if learner and hasattr(command.config, "learner"):  # tyro would list the choices, but give no reason
+        check_values(command.config, {"learner": learner})
+    stored = read_config(_existing(path), command.config) if path else {}
+    if {"-h", "--help"} & {*arguments}:
         stored = {
             key: type(x)(printable(str(x))) if isinstance(x, str | Path) else x for key, x in stored.items()
         }
-    description = inspect.getdoc(options if "run" in required else config)
-    parsed = tyro.cli(
+    flags = command.flags()
+    required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
+    parsed: Any = tyro.cli(
         flags,
         args=arguments,
-        prog=program,
+        prog=f"playout {name}",
         default=flags(**(required | stored)),
-        description=description,
-        config=[tyro.conf.DisallowNone],
+        description=inspect.getdoc(command.options if "run" in required else command.config),
+        config=[DisallowNone],
     )
     # A config file may come with someone else's run, so the code that it names is not run on its word alone.
-    for key, name in getattr(parsed, "_code", dict)().items():
-        if name == stored.get(key) and name not in arguments and not parsed.trust_code:
+    for key, code in getattr(parsed, "_code", dict)().items():
+        if code == stored.get(key) and code not in arguments and not parsed.trust_code:
             raise InputError(
-                f"{path} names the Python code {name}. If you trust it, name it too or add --trust-code."
+                f"{path} names the Python code {code}. If you trust it, name it too or add --trust-code."
             )
     address = stored.get("scheduler")
     if address and parsed.scheduler == address and not any(address in argument for argument in arguments):
@@ -61,7 +103,7 @@ def parse(program: str, config: type, options: type[Options], arguments: list[st
             f"{path} names the scheduler {address}, which could run code here. If you trust it, "
             "give it as --scheduler too."
         )
-    return checked(_part(parsed, config)), _part(parsed, options)
+    return checked(_part(parsed, command.config)), _part(parsed, command.options)
 
 
 def _part(parsed: Any, kind: type) -> Any:
@@ -74,3 +116,41 @@ def _ahead(arguments: list[str]) -> tuple[Path | None, str | None]:
     parser.add_argument("--learner", nargs="?")
     found = parser.parse_known_args(arguments)[0]
     return found.config, found.learner
+
+
+def check_inputs(config: Any, options: Any) -> None:
+    """Refuse a mistyped path now, since importing torch takes seconds."""
+    for key, path in _inputs(vars(config) | vars(options)):
+        if _existing(path).suffix != ".safetensors" and key == "run":
+            from playout.io.folder import RunFolder
+
+            RunFolder(path).read()
+
+
+def _inputs(settings: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+    """The paths to be read. A string is one only if it cannot name a module, or a model on the hub."""
+    for key, values in settings.items():
+        for value in values if isinstance(values, tuple) else [values]:
+            if isinstance(value, Path) and key not in _OUTPUTS:
+                yield key, value
+            elif isinstance(value, str) and key in _NAMES_OR_PATHS + _CODE:
+                if names_object(value):
+                    if (source := value.rpartition(":")[0]).endswith(".py"):
+                        yield key, Path(source)
+                elif value.startswith(_NEVER_A_NAME) or value.count("/") > 1 or value.endswith(".json"):
+                    yield key, Path(value)
+
+
+def _existing(path: Path) -> Path:
+    try:
+        path.stat()
+    except FileNotFoundError:
+        meant = Path()
+        for part in path.parts:
+            names = [] if (meant / part).exists() else [entry.name for entry in meant.glob("*")]
+            meant /= next(iter(difflib.get_close_matches(part, names, n=1, cutoff=0.7)), part)
+        hint = f"; did you mean {meant}?" if meant.exists() else ""
+        raise InputError(f"{path}: no such file or folder{hint}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {str(error.strerror).lower()}") from None
+    return path

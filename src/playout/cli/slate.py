@@ -7,16 +7,17 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from playout.cli.command import Command
-from playout.cli.parsing import Options
+from playout.cli.parsing import Command, Options
 from playout.errors import printable
 from playout.io.settings import Count
-from playout.io.terminal import counted
+from playout.io.terminal import counted, logger
+
+log = logger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _RerankConfig:
-    k: Annotated[Count | None, arg(aliases=["-k"])] = None
+    k: Count | None = None
     """The most items in a list. By default, as in training."""
     best_of: Count | None = None
     """Serve the evaluator's pick of this many generated lists. By default, as in training."""
@@ -62,12 +63,13 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
     summary = {"lists": lists, "rows": len(rows)}
     if out is not None:
         write_table(out, rows)
-        said = f"Wrote {counted(len(rows), 'row')} of {counted(lists, 'list')} to {out}"
+        said = f"Wrote {counted(len(rows), 'row')} of {counted(lists, 'list')} to {out}, with new ranks."
         options.show(summary | {"out": str(out)}, said)
     elif options.json:
         print(json.dumps(summary | {"candidates": json.loads(rows.write_json())}))
     else:
-        print(printable(guard(flat(rows)).write_csv()), end="")
+        print(printable(guard(flat(rows)).write_csv()), end="", flush=True)
+        log.info("Ranked %s. To keep the rows, add --out FILE.csv.", counted(lists, "list"))
 
 
 COMMANDS = {

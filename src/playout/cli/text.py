@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from playout.cli.command import Command, TableOptions, TrustOptions
-from playout.cli.parsing import Options
-from playout.cli.printing import print_samples
+from playout.cli.parsing import Command, Options
+from playout.cli.runs import TableOptions, TrustOptions, print_samples
 from playout.domains.text import TextSampleConfig, export
 from playout.io.terminal import logger
 
@@ -41,20 +40,20 @@ class _ExportConfig:
 
 def _export(config: _ExportConfig, options: _Export) -> None:
     export(options.run, config.out, trust_remote_code=options.trust_remote_code)
-    options.show({"out": str(config.out)}, f"Wrote the model to {config.out}")
+    options.show({"out": str(config.out)}, f"Wrote the model to {config.out}; transformers can load it.")
 
 
 def _sample(config: TextSampleConfig, options: _Sample) -> None:
-    from playout.domains.text.sampling import make_player
-
     def start() -> "Player":
+        from playout.domains.text.sampling import make_player
+
         player = make_player(config, options.ranks, show_progress=True)
         log.info(
             "%s", ", ".join(f"{key} {value}" for key, value in vars(config).items() if value is not None)
         )
         return player
 
-    print_samples(start, config.prompts, options.out, options.json)
+    print_samples(start, config.prompts, options)
 
 
 COMMANDS = {

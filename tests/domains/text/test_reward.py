@@ -171,5 +171,5 @@ def test_the_command_reports_and_refuses(cli, model):
         "every score is 1"
         in cli("text", "reward", "flat.jsonl", "--model", model, "--out", "b", status=2).err
     )
-    assert "cannot load './gone'" in cli(*command, "--policy", "./gone", "--out", "b", status=2).err
+    assert "gone: no such file" in cli(*command, "--policy", "./gone", "--out", "b", status=2).err
     assert not Path("b").exists()

@@ -63,7 +63,7 @@ class _Log:
     """The share of the lists that is held out to judge the result."""
     test_log: Path | None = None
     """A second log to hold out instead."""
-    k: Annotated[Count | None, arg(aliases=["-k"])] = None
+    k: Count | None = None
     """The most items in a list. By default, as in the longest logged list; 10 for MIND and LETOR."""
     expand: NonNegative | None = None
     """Items that a training list borrows from others, for each it showed. By default 1, or 0 if the log
