@@ -105,7 +105,8 @@ class Run:
         verdict = replace(verdict, split=recipe.split(), notes=verdict.notes + notes)
         write_findings(folder, Findings(verdict, pictures))  # first, since a result vouches for them
         folder.update(result=result._as_dict())
-        write_text(folder.report, run_page(read_record(folder, folder.path.resolve().name)))
+        record = read_record(folder, folder.path.resolve().name, self._workspace.config)
+        write_text(folder.report, run_page(record))
         folder.update(status="finished")
 
     @property

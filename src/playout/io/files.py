@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from playout.errors import InputError, PlayoutError
-from playout.io.version import FORMATS, check_format
+from playout.errors import InputError, PlayoutError, brief
+from playout.io.version import FORMATS, __version__
 
 LOCK = ".lock"
 
@@ -100,3 +100,14 @@ def exclusive(folder: Path) -> Iterator[None]:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_format(kind: str, found: object, path: Path) -> None:
+    """Refuse a file whose format version this release cannot read."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path}: expected a {kind} format version such as 1, found {brief(found)}")
+    if found > FORMATS[kind]:
+        raise InputError(
+            f"{path} has {kind} format {brief(found)}, but Playout {__version__} reads up to "
+            f"{FORMATS[kind]}. Upgrade Playout to open it."
+        )

@@ -1,11 +1,15 @@
-"""The run folder: where each file lies, how a run comes into being, and its manifest."""
+"""The run folder: where each file lies, how a run comes into being, its manifest and its metrics."""
 
 import dataclasses
 import importlib.metadata
 import importlib.util
+import json
+import math
+import os
 import platform
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -120,8 +124,7 @@ class RunFolder:
         write_manifest(self.manifest, "run", fields)
 
     def store(self, config: Any) -> None:
-        """Write the settings. A run never names a server: whoever answers there later may not be trusted."""
-        write_text(self.config, to_toml({k: v for k, v in vars(config).items() if k not in _ADDRESSES}))
+        write_text(self.config, to_toml(stored_settings(config)))
 
     def mark_running(self, config: Any, ranks: int) -> None:
         self.update(status="running", error=None, result=None, ranks=ranks if ranks > 1 else None)
@@ -131,6 +134,11 @@ class RunFolder:
         """Change fields of the manifest. None removes one."""
         fields = self.read() | changes
         write_manifest(self.manifest, "run", {k: v for k, v in fields.items() if v is not None})
+
+
+def stored_settings(config: Any) -> dict[str, Any]:
+    """A run never names a server: whoever answers there later may not be trusted."""
+    return {key: value for key, value in vars(config).items() if key not in _ADDRESSES}
 
 
 @contextmanager
@@ -190,3 +198,61 @@ def _refuse_if_taken(path: Path) -> None:
         raise InputError(f"{path} already holds a run. Choose another --out, or: playout resume {path}")
     if path.is_file() or any(not entry.name.startswith((_DRAFT, LOCK)) for entry in path.glob("*")):
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
+
+
+def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    """Every whole line. A kill may have torn the last."""
+    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
+    rows = []
+    for line in lines:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and type(row.get("step")) is int:
+            rows.append(row)
+    return rows
+
+
+class MetricsLog:
+    """One JSON line for each update, mirrored to TensorBoard.
+
+    It opens as it stood after update `last_step`, dropping whatever a killed run wrote later.
+    """
+
+    def __init__(self, folder: RunFolder, last_step: int) -> None:
+        # TensorBoard's own writer has a thread, which answers a full disk with a traceback.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        rows = [row for row in read_metrics(folder) if row["step"] <= last_step]
+        write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        self.file = folder.metrics.open("a", encoding="utf-8")
+        shutil.rmtree(folder.tensorboard, ignore_errors=True)
+        folder.tensorboard.mkdir(exist_ok=True)
+        # A new name, so that a TensorBoard that is watching reads it from the start.
+        events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}"
+        self.board, self.event = RecordWriter(events.open("wb")), Event
+        self.board.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        for row in rows:
+            self._mirror(row)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        row = {"step": step} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
+        print(json.dumps(row), file=self.file, flush=True)
+        self._mirror(row)
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        with self.file:
+            self.board.close()
+
+    def _mirror(self, row: dict[str, Any]) -> None:
+        event = self.event(wall_time=time.time(), step=row["step"])
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        self.board.write(event.SerializeToString())
+        self.board.flush()

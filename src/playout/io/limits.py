@@ -1,4 +1,7 @@
-"""How large and how deep a user's file may be. Each limit is checked before the memory is spent."""
+"""How large and how deep a user's file may be, and how long to wait.
+
+Each limit on a file is checked before the memory is spent.
+"""
 
 import math
 import os
@@ -70,3 +73,12 @@ def check_lists(text: str, where: object, quoted: re.Pattern[str] = _JSON_TEXT) 
     ITEMS.check(bare.count(b",") + steps.count(1), where)
     if steps.count(1) > NESTING and max(accumulate(memoryview(steps).cast("b"))) > NESTING:
         raise too_deep(where)
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """A time that the environment may set."""
+    if not (text := os.environ.get(variable)):
+        return default
+    if not (text.replace(".", "", 1).isdecimal() and float(text)):
+        raise InputError(f"{variable} should be a number of seconds above 0, found {text!r}")
+    return float(text)

@@ -14,8 +14,9 @@ from annotated_types import Ge, Gt, Interval
 
 from playout.errors import InputError, brief
 from playout.io import limits
+from playout.io.files import check_format
 from playout.io.text import read_settings
-from playout.io.version import FORMATS, check_format
+from playout.io.version import FORMATS
 
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]

@@ -4,10 +4,6 @@ A format's number goes up when older code would misread it. The reader then keep
 accepting every earlier number, and a stored example of each stays under tests/.
 """
 
-from pathlib import Path
-
-from playout.errors import InputError, brief
-
 __version__ = "0.1.0"
 
 FORMATS = {
@@ -27,14 +23,3 @@ FORMATS = {
     "inliner": 1,
     "decisions": 1,
 }
-
-
-def check_format(kind: str, found: object, path: Path) -> None:
-    """Refuse a file whose format version this release cannot read."""
-    if type(found) is not int or found < 1:
-        raise InputError(f"{path}: expected a {kind} format version such as 1, found {brief(found)}")
-    if found > FORMATS[kind]:
-        raise InputError(
-            f"{path} has {kind} format {brief(found)}, but Playout {__version__} reads up to "
-            f"{FORMATS[kind]}. Upgrade Playout to open it."
-        )

@@ -27,8 +27,8 @@ from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from playout.errors import PlayoutError, require_extra
+from playout.io.limits import seconds_from
 from playout.io.terminal import logger
-from playout.parallel.machine import seconds_from
 from playout.parallel.ranks import ALONE, Ranks
 from playout.seeds import derive_seed
 

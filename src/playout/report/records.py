@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from playout.domains.registry import config_type
 from playout.errors import InputError
-from playout.io.folder import RunFolder
-from playout.io.metrics import read_metrics
+from playout.io.folder import RunFolder, read_metrics, stored_settings
 from playout.io.terminal import counted
 from playout.trainer.findings import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
 
@@ -54,9 +53,10 @@ class Record:
     versions: str = ""
 
 
-def read_record(folder: RunFolder, name: str) -> Record:
+def read_record(folder: RunFolder, name: str, config: object = None) -> Record:
+    """The run's `config` is read from its folder unless it is given."""
     manifest = folder.read()
-    settings = vars(folder.settings(config_type(manifest["domain"])))
+    settings = stored_settings(config or folder.settings(config_type(manifest["domain"])))
     try:
         findings, notice = _findings(folder, manifest)
         phases = [RunFolder(path.parent) for path in folder.path.glob("phases/*/run.json")]

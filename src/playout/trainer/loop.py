@@ -15,8 +15,7 @@ from torch import Tensor
 from playout.core.backend import Backend, seeded_globals
 from playout.core.types import Metrics
 from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError, out_of_memory
-from playout.io.folder import RunFolder
-from playout.io.metrics import MetricsLog
+from playout.io.folder import MetricsLog, RunFolder
 from playout.io.terminal import deferred_interrupt, logger, progress
 from playout.parallel.ranks import Ranks
 from playout.seeds import derive_seed

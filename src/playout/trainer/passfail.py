@@ -42,11 +42,10 @@ from playout.core.checks import count_actions
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Setup
 from playout.errors import InputError, brief
-from playout.io.files import write_manifest
-from playout.io.folder import RunFolder
+from playout.io.files import check_format, write_manifest
+from playout.io.folder import RunFolder, read_metrics
 from playout.io.json_text import read_json
-from playout.io.metrics import read_metrics
-from playout.io.version import FORMATS, check_format
+from playout.io.version import FORMATS
 from playout.seeds import derive_seed
 from playout.trainer.config import BUFFER_LEARNERS, EvalConfig, RunConfig, RunPlayConfig
 from playout.trainer.evaluation import Evaluation

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from playout.core.backend import CPU, Backend, is_sharded, whole
 from playout.core.types import State
 from playout.errors import InputError, NonFiniteError
-from playout.io.files import atomic, file_hash
+from playout.io.files import atomic, check_format, file_hash
 from playout.io.folder import RunFolder
 from playout.io.terminal import logger
-from playout.io.version import FORMATS, check_format
+from playout.io.version import FORMATS
 from playout.parallel.ranks import Ranks
 
 log = logger(__name__)

@@ -21,7 +21,7 @@ from playout.domains.text.models import Pretrained
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
-from playout.io.metrics import read_metrics
+from playout.io.folder import read_metrics
 from tests.domains.text.families import BACKEND, QUERIES, assert_plain, nudge, tiny
 from tests.tiny_text import TEMPLATE, WORDS, tokenizer
 

@@ -12,7 +12,7 @@ from playout import InputError
 from playout.domains.text import RewardConfig, TextSampleConfig, sample, score
 from playout.domains.text.labels import Label, read_labels
 from playout.domains.text.reward_metrics import agreement, losses
-from playout.io.metrics import read_metrics
+from playout.io.folder import read_metrics
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, tokenizer, write_rows
 
 QUICK = {"threads": 1, "normalize_samples": 32, "response_length": 4}

@@ -16,7 +16,7 @@ from playout.domains.text.decoder import Decoder
 from playout.domains.text.defaults import resolve
 from playout.domains.text.metrics import is_degenerate
 from playout.domains.text.policy import LanguagePolicy
-from playout.io.metrics import read_metrics
+from playout.io.folder import read_metrics
 from playout.trainer.storage import load_state
 from tests.kinds import learned
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, write_rows

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from playout.domains.inline.compiler.flags import Command, Source, is_clang, parse, words
 from playout.errors import InputError, PlayoutError, describe, printable
+from playout.io.limits import seconds_from
 from playout.io.terminal import counted
 from playout.io.version import __version__
-from playout.parallel.machine import seconds_from
 
 if TYPE_CHECKING:
     from playout.domains.inline.compiler.clang import Answer

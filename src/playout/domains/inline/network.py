@@ -16,7 +16,8 @@ from safetensors.numpy import save
 
 from playout.domains.inline.compiler.clang import DEFAULT, Answer, Question, columns
 from playout.errors import InputError
-from playout.io.version import FORMATS, check_format
+from playout.io.files import check_format
+from playout.io.version import FORMATS
 
 COST = "cost_estimate"
 Floats = NDArray[np.float64]

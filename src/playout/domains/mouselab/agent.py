@@ -1,5 +1,6 @@
 """A policy in an environment: where the kernels meet the rest of the package."""
 
+import os
 import threading
 from contextlib import AbstractContextManager
 from decimal import Decimal
@@ -18,7 +19,6 @@ from playout.domains.mouselab.policies import NAMED, Policy
 from playout.domains.mouselab.reduction import Reduction, smallest, unreduced
 from playout.errors import InputError
 from playout.io.terminal import Advance, progress
-from playout.parallel.machine import memory_bytes
 
 _STRIDE = 2**20
 """How many values a kernel computes before Python can show progress or hear Ctrl-C."""
@@ -56,7 +56,7 @@ class Agent:
     ) -> None:
         self.env, self.policy, self.show_progress = env, policy, show_progress
         self.beliefs = env.blank() if beliefs is None else beliefs
-        self.memory = memory * 1e9 if memory else memory_bytes() / 2
+        self.memory = memory * 1e9 if memory else _memory_bytes() / 2
         self.rules = rules_of(env)
         informed = {"vpi_action", "vpi_full"} & policy.named.keys()
         self._grid = grid_of(env) if informed else (np.zeros(0), np.zeros((0, 0, 0), np.uint32))
@@ -223,3 +223,8 @@ def _hashed(size: int) -> Values:
 def _int16(array: Array) -> Array:
     """The one layout that the kernels are compiled for."""
     return np.require(array, np.int16, ["C", "W"])
+
+
+def _memory_bytes() -> int:
+    """This machine's physical memory, or 16 GB where the system does not say."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 * 10**9

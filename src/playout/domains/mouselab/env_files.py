@@ -9,10 +9,10 @@ from typing import Any
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env import ROOT_PRIOR, Env, Prior, Tree
 from playout.errors import InputError, brief
+from playout.io.files import check_format
 from playout.io.json_text import read_json
 from playout.io.limits import PRIOR_VALUES, TREE_DEPTH, TREE_NODES
 from playout.io.terminal import logger
-from playout.io.version import check_format
 
 log = logger(__name__)
 

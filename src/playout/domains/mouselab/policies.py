@@ -12,10 +12,10 @@ from playout.domains.mouselab.env_files import number
 from playout.domains.mouselab.kernels.features import FEATURES
 from playout.domains.mouselab.reduction import Detail
 from playout.errors import InputError, brief
+from playout.io.files import check_format
 from playout.io.folder import RunFolder
 from playout.io.json_text import read_json
 from playout.io.terminal import logger
-from playout.io.version import check_format
 
 log = logger(__name__)
 

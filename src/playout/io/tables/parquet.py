@@ -12,9 +12,9 @@ import polars as pl
 
 from playout.errors import InputError
 from playout.io import limits
+from playout.io.files import check_format
 from playout.io.tables.table import Table
 from playout.io.text import open_bytes
-from playout.io.version import check_format
 
 VERSION_KEY = "playout.table_format"
 _CELL = 8  # bytes, however few a run of equal values takes in the file
