@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import polars as pl
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -62,6 +63,10 @@ def save_model(folder, family="gpt2", loader=AutoModelForCausalLM, words=WORDS, 
 def write_rows(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return Path(name)
+
+
+def logged(run, name):
+    return pl.read_ndjson(Path(run, "metrics.jsonl"))[name].drop_nulls().to_list()
 
 
 def goodness(queries, responses):

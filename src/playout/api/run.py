@@ -40,6 +40,7 @@ class _PlayOptions(TypedDict, total=False):
     seed: int
     workers: int
     scheduler: str | None
+    server: Sequence[str]
 
 
 class _SampleOptions(_PlayOptions, total=False):

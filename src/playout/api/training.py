@@ -17,7 +17,7 @@ from playout.io.files import exclusive
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
 from playout.io.settings import checked
 from playout.io.terminal import counted, logger
-from playout.trainer.config import ESConfig, RunConfig
+from playout.trainer.config import RunConfig
 from playout.trainer.loop import fit
 from playout.trainer.recipe import Recipe, Workspace
 
@@ -63,11 +63,14 @@ def resume(
     workers: int | None = None,
     scheduler: str | None = None,
     progress: bool = False,
+    server: Sequence[str] = (),
+    max_batch_tokens: int | None = None,
 ) -> Run:
     """Go on from a run's last checkpoint to its end, or to `steps` updates in all.
 
     `code` and `trust_code` are as for `load`. `device` replaces the run's own for this call.
-    So do `workers` and `scheduler`, for a run by evolution strategies.
+    So do `workers` and `scheduler`, for a run by evolution strategies, and `server` and
+    `max_batch_tokens` for a text run. A run never remembers a server or a scheduler.
     """
     folder = RunFolder(Path(path))
     folder.read()
@@ -85,7 +88,13 @@ def resume(
                 raise InputError(
                     f"steps should be at least the run's {manifest['step']} so far, found {steps}"
                 )
-        config = _placed(config, workers=workers, scheduler=scheduler)
+        config = _placed(
+            config,
+            workers=workers,
+            scheduler=scheduler,
+            server=server or None,
+            max_batch_tokens=max_batch_tokens,
+        )
         # The config may have been edited.
         workspace.config = ranks.on_leader(
             partial(find_domain(manifest["domain"]).prepare, config, folder.data)
@@ -107,8 +116,11 @@ def resume(
 
 def _placed(config: RunConfig, **where: Any) -> RunConfig:
     given = {name: value for name, value in where.items() if value is not None}
-    if given and not isinstance(config, ESConfig):
+    foreign = given.keys() - vars(config).keys()
+    if foreign & {"workers", "scheduler"}:
         raise InputError("this run has no work to give to workers or a scheduler; torchrun can spread it")
+    if foreign:
+        raise InputError(f"{min(foreign)} is a setting of text runs; it means nothing to this one")
     return checked(replace(config, **given))
 
 
@@ -137,6 +149,7 @@ def _noting_a_stop(workspace: Workspace) -> Iterator[None]:
                 "resume",
                 str(folder.path),
                 *["--trust-code"] * bool(workspace.config._code()),
+                *[word for url in getattr(workspace.config, "server", ()) for word in ("--server", url)],
             ]
             log.warning("stopped; go on with: %s", shlex.join(command))
         raise

@@ -5,7 +5,7 @@ import difflib
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, fields, make_dataclass
+from dataclasses import MISSING, dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -83,6 +83,7 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
         }
     flags = command.flags()
     required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
+    passes_on: Any = hasattr(command.options, "passed_on")
     parsed: Any = tyro.cli(
         flags,
         args=arguments,
@@ -90,19 +91,24 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
         default=flags(**(required | stored)),
         description=inspect.getdoc(command.options if "run" in required else command.config),
         config=[DisallowNone],
+        return_unknown_args=passes_on,
     )
+    if passes_on:
+        parsed = replace(parsed[0], passed_on=parsed[1])
     # A config file may come with someone else's run, so the code that it names is not run on its word alone.
     for key, code in getattr(parsed, "_code", dict)().items():
         if code == stored.get(key) and code not in arguments and not parsed.trust_code:
             raise InputError(
                 f"{path} names the Python code {code}. If you trust it, name it too or add --trust-code."
             )
-    address = stored.get("scheduler")
-    if address and parsed.scheduler == address and not any(address in argument for argument in arguments):
-        raise InputError(
-            f"{path} names the scheduler {address}, which could run code here. If you trust it, "
-            "give it as --scheduler too."
-        )
+    for key, risk in {"scheduler": "could run code here", "server": "would be sent the prompts"}.items():
+        used = getattr(parsed, key, None) if key in stored else None
+        for address in [used] if isinstance(used, str) else used or ():
+            if not any(address in argument for argument in arguments):
+                raise InputError(
+                    f"{path} names the {key} {address}, which {risk}. "
+                    f"If you trust it, give it as --{key} too."
+                )
     return checked(_part(parsed, command.config)), _part(parsed, command.options)
 
 

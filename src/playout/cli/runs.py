@@ -16,7 +16,7 @@ from playout.domains.registry import KINDS, config_type
 from playout.errors import printable
 from playout.io.settings import Count
 from playout.io.terminal import counted, logger
-from playout.trainer.config import EvalConfig, RunConfig, SampleConfig
+from playout.trainer.config import EvalConfig, RunConfig, SampleConfig, Servers
 
 if TYPE_CHECKING:
     from playout.api.run import Run
@@ -93,6 +93,9 @@ class _ResumeConfig:
     """Processes to work on (es). By default, the run's own number."""
     scheduler: Annotated[str | None, arg(metavar="ADDRESS")] = None
     """Work on the Dask cluster that has this scheduler. A run never remembers one (es)."""
+    server: Servers = ()
+    max_batch_tokens: Count | None = None
+    """The most tokens in a training pass (text). By default, the run's own number."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,16 @@
 """The commands for language models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from tyro.conf import Positional, arg
+from tyro.conf import Positional, Suppress, arg
 
 from playout.cli.parsing import Command, Options
 from playout.cli.runs import TableOptions, TrustOptions, print_samples
 from playout.domains.text import TextSampleConfig, export
+from playout.domains.text.serve import ServeConfig, serve
 from playout.io.terminal import logger
 
 if TYPE_CHECKING:
@@ -38,6 +40,17 @@ class _ExportConfig:
     """A new folder for the model."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Serve(Options):
+    json: Suppress[bool] = False
+    passed_on: Suppress[Sequence[str]] = ()
+    """The arguments that are not Playout's."""
+
+
+def _serve(config: ServeConfig, options: _Serve) -> None:
+    serve(config, options.passed_on)
+
+
 def _export(config: _ExportConfig, options: _Export) -> None:
     export(options.run, config.out, trust_remote_code=options.trust_remote_code)
     options.show({"out": str(config.out)}, f"Wrote the model to {config.out}; transformers can load it.")
@@ -60,5 +73,6 @@ COMMANDS = {
     "text sample": Command(
         "continue prompts with a language model", TextSampleConfig, _Sample, _sample, shared=True
     ),
+    "text serve": Command("start vLLM, for --server to sample on", ServeConfig, _Serve, _serve),
     "text export": Command("write a tuned model for plain transformers", _ExportConfig, _Export, _export),
 }

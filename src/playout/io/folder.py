@@ -33,7 +33,7 @@ from playout.io.version import __version__
 from playout.seeds import derive_seed
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
-_ADDRESSES = ("scheduler",)
+_ADDRESSES = ("scheduler", "server")
 _RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from annotated_types import Interval
-from tyro.conf import arg
+from tyro.conf import UseAppendAction, arg
 
 from playout.errors import InputError, require_extra
 from playout.io.objects import names_object
@@ -25,6 +25,13 @@ Scheduler = Annotated[
     arg(
         metavar="ADDRESS",
         help="Work on the Dask cluster that has this scheduler. It must be one that you trust.",
+    ),
+]
+Servers = Annotated[
+    UseAppendAction[tuple[str, ...]],
+    arg(
+        metavar="URL",
+        help="Sample text on this vLLM server: see `playout text serve`. Repeatable.",
     ),
 ]
 
@@ -269,13 +276,15 @@ class _OnRun:
     """A table of problems. By default, the run's test problems."""
     best_of: Count = 1
     """Play each episode this many times, and keep the attempt with the highest return."""
+    server: Servers = ()
 
     def _files(self) -> tuple[str, ...]:
         return ("problems", *self._extras().keys() & {"judge"})
 
     def _extras(self) -> dict[str, Any]:
-        """Those in use of the settings that only some domains have."""
-        return {key: value for key in ("features", "judge") if (value := getattr(self, key, None))}
+        """Those in use of the settings that only some domains have. No address is given away."""
+        given = {key: value for key in ("features", "judge") if (value := getattr(self, key, None))}
+        return given | ({"server": True} if self.server else {})
 
 
 @dataclass(frozen=True, kw_only=True)

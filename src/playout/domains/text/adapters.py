@@ -43,12 +43,14 @@ class Adapters:
             if isinstance(layer, ParamWrapper):  # it swaps the experts' weights for the length of a call
                 extend(layer, Exclusive)
 
-    def save(self, folder: Path, moved: tuple[str, str] | None) -> None:
+    def save(
+        self, folder: Path, moved: tuple[str, str] | None, weights: dict[str, Tensor] | None = None
+    ) -> None:
         """In peft's format. `moved` names the language model here, and in the multimodal class it is from."""
         from peft import get_peft_model_state_dict
 
         config = replace(self.wrapper.peft_config[_ADAPTER], inference_mode=True)
-        weights = get_peft_model_state_dict(self.wrapper, save_embedding_layers=False)
+        weights = get_peft_model_state_dict(self.wrapper, weights, save_embedding_layers=False)
         if moved:
             here, there = (f"base_model.model.{name}." for name in moved)
             weights = {there + name.removeprefix(here): weight for name, weight in weights.items()}

@@ -10,6 +10,8 @@ from torch import Tensor
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Setup
 from playout.domains.text.rewards import ClassifierReward, RewardFunction, TextReward, load_reward
+from playout.domains.text.server_check import check_player
+from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.task import written
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig
@@ -32,19 +34,23 @@ class Comparison:
         self.config = self.tuned.config
         self.choose = Sample(self.config.temperature or 1.0)
         self._judge = cache(lambda name: load_reward(name, self.workspace.backend.device))
+        self.servers = cache(partial(ServerSampler, tuned=self.tuned))
 
     def validate(self) -> Evaluation:
         """Selects by the reward less the KL cost, since the reward alone would favour gaming it.
 
         KL up to a target is free: β was steered to allow it, perhaps to far below where it began.
         """
-        reference, rollout = self.tuned.reference, self.tuned.sampler()
+        reference, workspace, urls = self.tuned.reference, self.workspace, self.config.server
+        rollout = self.servers(urls, workspace.backend)() if urls else self.tuned.sampler()
+        if urls:  # then it is `rollout` that shares the work among the ranks
+            workspace = replace(workspace, backend=workspace.backend.alone())
         setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
         request = self._bounded(
             EvalConfig(seed=self.config.seed, nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES))
         )
         with self.tuned.whole_reference():
-            found = self.workspace.validator(setup, self.choose, lambda: rollout, **vars(request)).evaluate()
+            found = workspace.validator(setup, self.choose, lambda: rollout, **vars(request)).evaluate()
         cost = (self.config.kl_coef or 0) * max(found.metrics["kl"] - (self.config.kl_target or 0), 0)
         interval = found.ci95 and (found.ci95[0] - cost, found.ci95[1] - cost)
         metrics = {"reward": found.mean_return, "kl": found.metrics["kl"]}
@@ -57,11 +63,16 @@ class Comparison:
 
     def player(self, request: RunPlayConfig, initial: bool = False) -> Player:
         setup = replace(self.setup, policy=self.tuned.reference) if initial else self.setup
-        sampler = self.tuned.reference_sampler if initial else self.tuned.sampler
         if isinstance(request, EvalConfig):
             judge = self._judge(request.judge) if request.judge else None
             setup = replace(setup, columns=partial(self._measures, initial, judge))
-        return self.workspace.player(setup, self._bounded(request), self.choose, sampler, initial=initial)
+        player = self.workspace.player(setup, self._bounded(request), self.choose, initial=initial)
+        if urls := request.server or self.config.server:
+            servers = self.servers(urls, player.backend)
+            if request.server and not initial:
+                check_player(servers, self.tuned.reference, player)
+            return servers.serving(player, untuned=initial)
+        return replace(player, sampler=self.tuned.reference_sampler if initial else self.tuned.sampler)
 
     def _measures(
         self, initial: bool, judge: RewardFunction | None, episodes: Episodes
@@ -93,5 +104,7 @@ class Comparison:
         return (played - reference).sum(1), -reference.sum(1)
 
     def _bounded(self, config: P) -> P:
+        if config.server or self.config.server:
+            return config
         episodes = config.samples_per_problem * config.best_of
         return replace(config, batch_size=min(config.batch_size, max(self.config.micro_batch // episodes, 1)))

@@ -13,6 +13,7 @@ from playout.trainer.config import (
     Learners,
     PlayConfig,
     RunConfig,
+    Servers,
 )
 
 Dtype = Annotated[
@@ -46,6 +47,7 @@ class TextSampleConfig(PlayConfig):
     """A torch device. auto is CUDA if there is any, and otherwise the CPU."""
     dtype: Dtype = "auto"
     batch_size: Count = 32
+    server: Servers = ()
 
     def _code(self) -> dict[str, str]:
         return {"model": self.model} if self.trust_remote_code else {}
@@ -116,6 +118,9 @@ class TextConfig(LearnConfig, RunConfig):
     dtype: Dtype = "auto"
     shard: bool = False
     """Under torchrun, divide the weights and the optimiser's state among the ranks, with FSDP2."""
+    server: Servers = ()
+    overlap: bool = False
+    """Have the server sample the next batch while this one trains, with weights that are an update old."""
     kl_horizon: Count | None = None
     """The episodes in which the KL cost may change by a fifth."""
     value_weight: NonNegative | None = None

@@ -46,6 +46,8 @@ _ALL_WEIGHTS_RATE = 2e-5
 
 
 def resolve(config: TextConfig) -> TextConfig:
+    if config.overlap and not config.server:
+        raise InputError("overlap needs a server to sample on while this process trains; give --server URL")
     defaults = _TASK | _PRESETS[config.preset] | {"entropy": 0.0, "minibatches": 1}
     if config.learner == "ppo":
         defaults |= {"gamma": 1.0, "lam": 0.95}

@@ -1,15 +1,16 @@
 """`playout text train`: tune a language model against a reward, on prompts that the run splits and keeps."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from playout.algorithms.ppo import KLPenalty
+from playout.core.backend import Backend
 from playout.core.batch import fingerprint
-from playout.core.types import Setup
+from playout.core.types import Collector, Episodes, Setup
 from playout.domains.text import findings, metrics
 from playout.domains.text.chat import plain
 from playout.domains.text.comparison import Comparison
@@ -19,6 +20,9 @@ from playout.domains.text.models import Pretrained, context_length, lasting, wei
 from playout.domains.text.prompts import read_prompts, write_prompts
 from playout.domains.text.queries import Query
 from playout.domains.text.rewards import PythonReward, TextReward, load_reward
+from playout.domains.text.server_check import check_servers
+from playout.domains.text.server_rollouts import ServerRollouts
+from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Detokenizer
 from playout.domains.text.tuned import TunedModel, prompt_format
@@ -91,8 +95,21 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
     )
     comparison = Comparison(tuned, workspace, setup, reward)
 
+    @cache
+    def servers(backend: Backend) -> ServerSampler:
+        sampler = comparison.servers(config.server, backend)
+        check_servers(sampler, tuned.reference, texts.task, train + dev + test, comparison.choose)
+        return sampler
+
+    def collector() -> Collector[Episodes]:
+        rollouts = rollouts_of(config, workspace, setup, choose=comparison.choose)
+        if config.server:
+            return ServerRollouts(rollouts, servers(workspace.backend), (config.steps or 0) * config.overlap)
+        return replace(rollouts, sampler=tuned.sampler)
+
     def start() -> Learner:
         assert config.kl_horizon is not None, "the config is resolved"
+        source = collector()  # which checks any servers while the model is whole
         if workspace.backend.shard:
             tuned.shard()
         elif config.shard:
@@ -108,10 +125,7 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
             micro_batch=tuned.policy.micro_batches,
         )
         kl = KLPenalty(tuned.reference.score, config.kl_coef or 0.0, config.kl_target, config.kl_horizon)
-        algorithm = policy_gradient(config, optimizer, kl, scale_rewards=False, rescore=True)
-        return rollouts_of(
-            config, workspace, setup, choose=comparison.choose, sampler=tuned.sampler
-        ), algorithm
+        return source, policy_gradient(config, optimizer, kl, scale_rewards=False, rescore=True)
 
     def inputs() -> dict[str, str]:
         coarsest = torch.float32 if config.dtype == "float32" else torch.bfloat16  # on any device
@@ -126,6 +140,8 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         if isinstance(reward.function, PythonReward):
             for queries in (train, test):
                 reward.function.check(queries[0].prompt)
+        if config.server:
+            servers(workspace.backend.alone())
 
     advice = f"set --max-batch-tokens below {tuned.policy.max_tokens}, or lower --response-length"
     few = EvalConfig(nsamples=min(findings.SHOWN, len(test)))
@@ -136,7 +152,7 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         setup=lambda: setup,
         evaluate=lambda request: metrics.compare(*comparison.samples(request)),
         player=comparison.player,
-        extras=frozenset({"judge"}),
+        extras=frozenset({"judge", "server"}),
         export=lambda: tuned.save(workspace.folder.policy.parent),
         describe=lambda result: metrics.in_words(result) + NONE_HELD_OUT * (train == test),
         split=lambda: split_of(*([tuple(query.tokens) for query in part] for part in (train, dev, test))),

@@ -33,9 +33,12 @@ def make_player(
     from playout.domains.text.models import Pretrained, context_length, end_tokens
     from playout.domains.text.policy import LanguagePolicy
     from playout.domains.text.sampler import BuiltInSampler
+    from playout.domains.text.server_check import check_player
+    from playout.domains.text.server_sampler import ServerSampler
     from playout.domains.text.tuned import TunedModel, room_for_query
 
     form, run = PromptFormat(chat=config.chat), RunFolder(Path(config.model))
+    tuned = None
     if run.manifest.exists():  # it has learned to expect its own frame around a prompt
         tuned = TunedModel.from_run(run, config.trust_remote_code, backend)
         policy, tokenizer, own = tuned.policy, tuned.tokenizer, tuned.config
@@ -64,20 +67,25 @@ def make_player(
         }
         found: dict[str, Any] = {"model": [config.model, *hashes], "prompts": file_hash(config.prompts)}
         found |= {} if backend.dtype == torch.float32 else {"dtype": str(backend.dtype)}
+        found |= {"server": True} if config.server else {}
         return found | settings | ({"chat": True} if config.chat else {})
 
     texts = Detokenizer(task, tokenizer)
     setup = Setup(
         task=task, policy=policy, train=[], dev=[], test=queries, show=texts.show, columns=texts.columns
     )
-    return Player(
+    player = Player(
         setup,
         config,
         backend,
         Sample(),
-        sampler=BuiltInSampler(policy, "--batch-size"),
         rewarded=False,
         rebuild=partial(make_player, config),
         identity=identity,
         show_progress=show_progress,
     )
+    if not config.server:
+        return replace(player, sampler=BuiltInSampler(policy, "--batch-size"))
+    servers = ServerSampler(config.server, backend, tuned)
+    check_player(servers, tuned.reference if tuned else policy, player)
+    return servers.serving(player)

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from playout.core.backend import CPU, Backend, seeded_globals
@@ -97,12 +98,19 @@ class TunedModel:
         return TextTask(self.config.response_length, stops)
 
     def save(self, folder: Path) -> None:
-        """The adapters alone if there are any, and otherwise the whole model."""
         with saving(folder, self.tokenizer) as scratch:
-            if self.adapters:
-                self.adapters.save(scratch, self.source.moved_trunk(self.policy.model))
-            else:
-                self.policy.model.save_pretrained(scratch)
+            self.write(scratch)
+
+    def write(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """The adapters alone if there are any, and otherwise the whole model. By default, its own weights."""
+        if self.adapters:
+            self.adapters.save(folder, self._moved_trunk, weights)
+        else:
+            self.policy.model.save_pretrained(folder, state_dict=weights)
+
+    @cached_property
+    def _moved_trunk(self) -> tuple[str, str] | None:
+        return self.source.moved_trunk(self.policy.model)
 
 
 def prompt_format(config: TextConfig, context: int | None) -> PromptFormat:

@@ -1,0 +1,96 @@
+"""Finding out, before any work is done, whether servers sample from the model that is meant."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from playout.core.choose import Choose, Greedy, Sample
+from playout.core.collectors import Sampler
+from playout.domains.text.policy import LanguagePolicy
+from playout.domains.text.queries import Query
+from playout.domains.text.server import Server
+from playout.domains.text.server_sampler import ServerSampler
+from playout.domains.text.task import TextTask
+from playout.errors import InputError, UnavailableError
+from playout.trainer.play import Player
+
+_TOKENS, _LENGTH = 64, 8
+_PROBE = Sample(1.5)
+"""Not 1, to tell whether the log-probabilities that come back have the temperature in them."""
+_LARGEST_GAP = 0.15
+"""Of the mean |Δ log p|. Half precision on both sides stays well under it."""
+
+
+def check_player(sampler: ServerSampler, reference: LanguagePolicy, player: Player) -> None:
+    check_servers(sampler, reference, cast(TextTask, player.setup.task), player.setup.test, player.choose)
+
+
+def check_servers(
+    sampler: ServerSampler,
+    reference: LanguagePolicy,
+    task: TextTask,
+    queries: Sequence[Query],
+    choose: Choose,
+) -> None:
+    """Compare each server with `reference` on a few tokens, and then with the tuned model, if any."""
+    if not isinstance(choose, Greedy) and choose.temperature and not 0.01 <= choose.temperature <= 2:
+        raise InputError(f"vLLM samples at temperatures from 0.01 to 2, found {choose.temperature}")
+    tuned, model = sampler.tuned, str(reference.model.name_or_path)
+    rank = f" --lora-rank {tuned.config.lora_rank}" if tuned else ""
+    advice = f"Start it with: playout text serve {model}{rank}"
+    needed = max(len(query.tokens) for query in queries) + task.horizon
+    probe = TextTask(min(task.horizon, _LENGTH))
+
+    def inspect(server: Server) -> None:
+        if server.card.max_model_len < needed:
+            raise InputError(
+                f"{server.url} has room for {server.card.max_model_len} tokens, but a prompt and its "
+                f"response may take {needed}; raise its --max-model-len, or lower --query-length"
+            )
+        if tuned and not tuned.adapters:  # a run that was killed may have left its weights there
+            server.reloaded = True
+
+    def compare(policy: LanguagePolicy, weights: Sampler, name: str) -> None:
+        gaps = _gaps(sampler, weights, policy, probe, queries[0])
+        for server, (gap, raw) in zip(sampler.servers, sampler.on_leader(gaps.tolist), strict=True):
+            if raw < min(gap, _LARGEST_GAP):
+                raise UnavailableError(f"{server.url} was started without --logprobs-mode processed_logprobs")
+            if not gap < _LARGEST_GAP:
+                raise UnavailableError(
+                    f"{server.url} serves {server.card.root}, and does not sample as {name} does: "
+                    f"their log-probabilities differ by {gap:.2f} a token"
+                )
+
+    with closing(sampler):
+        with _refusing(advice):
+            sampler.on_leader(lambda: [*map(inspect, sampler.servers)])
+            compare(reference, sampler.untuned, model)
+        if tuned:
+            with _refusing(f"It must be able to read {tempfile.gettempdir()} (TMPDIR). {advice}"):
+                compare(tuned.policy, sampler, "the tuned model")
+
+
+def _gaps(
+    sampler: ServerSampler, weights: Sampler, policy: LanguagePolicy, task: TextTask, query: Query
+) -> Tensor:
+    """[servers, 2]: the mean |Δ log p| from `policy` at the probe's temperature, and at 1."""
+    count, rng = len(sampler.servers), sampler.backend.rng(0)
+    drawn = weights()(task, policy, [query] * count, rng=rng, choose=_PROBE, samples=_TOKENS // task.horizon)
+    vocabulary = policy.model.config.get_text_config().vocab_size  # another model's may be larger
+    known = replace(drawn, actions=drawn.actions.clamp(max=vocabulary - 1))
+    own = torch.stack([policy.logprobs(known), policy.logprobs(replace(known, temperature=1.0))])
+    return (own - drawn.logprobs).abs().view(2, count, -1).mean(2).T
+
+
+@contextmanager
+def _refusing(advice: str) -> Iterator[None]:
+    """At the start, a server that cannot be used is bad input."""
+    try:
+        yield
+    except UnavailableError as error:
+        raise InputError(f"{error}. {advice}") from error.__cause__

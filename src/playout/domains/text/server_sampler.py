@@ -1,0 +1,171 @@
+"""Sampling on vLLM servers: `rollout` for a language model, on weights that are sent there as files.
+
+Under torchrun every rank makes the same calls and gets all the episodes. Only the leader talks to
+the servers, and each rank rewards a share. Each prompt is one request with a seed of its own, so
+the episodes depend neither on the number of servers nor on the number of ranks.
+"""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from multiprocessing.pool import AsyncResult, ThreadPool
+from operator import call
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from playout.core.backend import Backend, whole
+from playout.core.choose import Choose, Greedy, Sample
+from playout.core.collectors import Rollout
+from playout.core.rollout import rewarded
+from playout.core.types import Episodes, Policy, Reward
+from playout.domains.text.models import quiet
+from playout.domains.text.queries import Query
+from playout.domains.text.server import CONNECTIONS, Response, Server, address
+from playout.domains.text.task import TextTask, episodes_of
+from playout.domains.text.tuned import TunedModel
+from playout.errors import InputError, UnavailableError
+from playout.io.files import system_errors
+from playout.seeds import derive_seed
+from playout.trainer.play import Player
+
+Drawn = list[Tensor]
+"""Tokens and their log-probabilities, each [B, horizon]."""
+
+
+def weights_to_send(tuned: TunedModel) -> dict[str, Tensor]:
+    """The adapters, or else the whole model. Every rank calls this, to gather shards for the leader."""
+    model, weights = tuned.adapters.wrapper if tuned.adapters else tuned.policy.model, {}
+    own = {name for name, _ in chain(model.named_parameters(), model.named_buffers())}  # a tied weight once
+    for name, part in model.state_dict().items():
+        if name in own and (".lora_" in name or not tuned.adapters):
+            weight = whole(part.to(tuned.backend.dtype) if part.ndim > 1 else part)
+            if tuned.backend.ranks.leads:
+                weights[name] = weight.cpu()
+    return weights
+
+
+class ServerSampler:
+    """Each call sends the weights of `tuned` to the servers, and gives a `rollout` that plays them there."""
+
+    def __init__(self, urls: Sequence[str], backend: Backend, tuned: TunedModel | None) -> None:
+        self.servers = [Server(url) for url in dict.fromkeys(map(address, urls))]
+        self.backend, self.tuned, self.on_leader = backend, tuned, backend.ranks.on_leader
+        self.folder: Path | None = None
+        self.requests: AsyncResult[list[Any]] | None = None
+
+    def __call__(self) -> Rollout:
+        if self.tuned:
+            self.on_leader(partial(self._send, self.tuned, weights_to_send(self.tuned)))
+        return self._rollout
+
+    def untuned(self) -> Rollout:
+        """The sampler of the reference model."""
+        self.on_leader(lambda: _at_once([server.restore for server in self.servers]).get())
+        return self._rollout
+
+    def serving(self, player: Player, untuned: bool = False) -> Player:
+        """`player` samples here, and the servers are left as they were found once it is dropped."""
+        if player.config.workers > 1 or player.config.scheduler or player.backend.ranks.count > 1:
+            raise InputError(
+                "--server takes the place of --workers, --scheduler and torchrun; leave them out"
+            )
+        player.sampler = self.untuned if untuned else self
+        weakref.finalize(player, self.close)
+        return player
+
+    def close(self) -> None:
+        """Leave the servers that still answer as they were found."""
+        for server in self.servers:
+            with suppress(UnavailableError):
+                server.restore()
+        self._remove_folder()
+
+    def begin(
+        self, task: TextTask, queries: list[Query], counts: list[int], choose: Choose, seed: int
+    ) -> Callable[[], Drawn]:
+        """Set the servers to work, in turn a prompt each. The result waits for them."""
+        temperature, servers = 0.0 if isinstance(choose, Greedy) else choose.temperature, self.servers
+        calls = [
+            partial(
+                servers[n % len(servers)].complete, task, x.tokens, count, temperature, derive_seed(seed, n)
+            )
+            for n, (x, count) in enumerate(zip(queries, counts, strict=True))
+        ]
+        self.requests = requests = _at_once(calls if self.backend.ranks.leads else [])
+        return partial(self.on_leader, lambda: _padded([*chain(*requests.get())], task.horizon, temperature))
+
+    def episodes(
+        self,
+        task: TextTask,
+        queries: list[Query],
+        counts: list[int],
+        drawn: Drawn,
+        choose: Choose,
+        reward: Reward | None,
+    ) -> Episodes:
+        device = self.backend.device
+        problem = torch.repeat_interleave(torch.tensor(counts, device=device))
+        tokens, logprobs = (x.to(device) for x in drawn)
+        found = episodes_of(task, queries, problem, tokens, logprobs, choose.temperature)
+        return rewarded(found, reward and partial(self._shared, reward))
+
+    @torch.no_grad()
+    def _shared(self, reward: Reward, episodes: Episodes) -> Tensor:
+        own = self.backend.own_rows(torch.arange(len(episodes.problems), device=self.backend.device))
+        rows = torch.isin(episodes.problem, own).nonzero()[:, 0]
+        return torch.cat(
+            self.backend.from_all(reward(episodes.select(rows)) if len(rows) else torch.empty(0))
+        )
+
+    def _rollout(
+        self,
+        task: TextTask,
+        policy: Policy,
+        problems: list[Query],
+        *,
+        rng: torch.Generator,
+        choose: Choose = Sample(),
+        samples: int | Tensor = 1,
+        reward: Reward | None = None,
+    ) -> Episodes:
+        counts = torch.as_tensor(samples).expand(len(problems)).tolist()
+        seed = int(torch.randint(2**62, (), generator=rng, device=rng.device))
+        drawn = self.begin(task, problems, counts, choose, seed)()
+        return self.episodes(task, problems, counts, drawn, choose, reward)
+
+    def _send(self, tuned: TunedModel, weights: dict[str, Tensor]) -> None:
+        if self.requests:
+            self.requests.wait()  # no response may be half of one policy and half of another
+        if tuned.adapters:
+            _at_once([server.restore for server in self.servers]).get()
+        self._remove_folder()
+        self.folder = folder = Path(tempfile.mkdtemp(prefix="playout-"))
+        with quiet(), system_errors(folder):
+            tuned.write(folder, weights)
+        load = Server.load_adapter if tuned.adapters else Server.load_weights
+        _at_once([partial(load, server, folder) for server in self.servers]).get()
+
+    def _remove_folder(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _at_once(calls: Sequence[Callable[[], Any]]) -> "AsyncResult[list[Any]]":
+    """Unlike those of `concurrent.futures`, these threads do not hold up a process that is exiting."""
+    pool = ThreadPool(min(len(calls), CONNECTIONS) or 1)
+    results = pool.map_async(call, calls, chunksize=1)
+    pool.close()
+    return results
+
+
+def _padded(responses: list[Response], horizon: int, temperature: float) -> Drawn:
+    tokens = torch.tensor([x.tokens + [0] * (horizon - len(x.tokens)) for x in responses])
+    logprobs = torch.tensor([x.logprobs + [0.0] * (horizon - len(x.logprobs)) for x in responses])
+    return [tokens, logprobs if temperature else torch.zeros_like(logprobs)]  # a greedy choice is certain
