@@ -30,3 +30,4 @@ def tune(model):
 def every_matrix_takes_the_fast_path(monkeypatch):
     monkeypatch.setattr(layers, "_SMALL", 0)
     monkeypatch.setattr(layers, "_TILE", 40)
+    monkeypatch.setattr(layers, "_FEW", 4)

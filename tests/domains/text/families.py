@@ -1,8 +1,10 @@
 """Tiny random models of many architectures, and the plain forward pass that they are tested against."""
 
 import copy
+import warnings
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout.core.backend import Backend, seeded_globals
@@ -37,6 +39,7 @@ PACKED = {
 }
 UNPACKED = {"bloom": {}, "gpt_oss": EXPERTS | {"sliding_window": 4}, "mamba": {}, "openai-gpt": {}}
 FAMILIES = PACKED | UNPACKED
+_TARGETS = {"target_modules": "all-linear", "exclude_modules": ["router"]}
 
 
 def tiny(family, **settings):
@@ -59,13 +62,13 @@ def nudge(model, size=0.1):
 
 def pair(family, rank=0, backend=BACKEND, **options):
     """A policy, and a model with the same weights that Playout has not touched."""
-    model = tiny(family)
+    model, plain = tiny(family), tiny(family)
     if rank:
-        with seeded_globals(0):
+        with seeded_globals(0), warnings.catch_warnings(action="ignore"):
             Adapters(model, rank)
-        nudge(model)
-    plain = copy.deepcopy(model).to(backend.device)
-    return LanguagePolicy(model, backend, **options), plain
+            get_peft_model(plain, LoraConfig(r=rank, lora_alpha=2 * rank, **_TARGETS))
+        plain.load_state_dict(nudge(model).state_dict())
+    return LanguagePolicy(model, backend, **options), plain.eval().to(backend.device)
 
 
 def distributions(model, episodes):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from playout.core.backend import is_sharded, whole
-from playout.domains.text.layers import Exclusive, M, extend, twin
+from playout.domains.text.layers import Exclusive, M, extend, is_plain_linear, twin, with_low_rank
 from playout.errors import InputError, require_extra
 
 _ADAPTER = "default"
@@ -25,7 +25,7 @@ class Adapters:
     def __init__(self, model: PreTrainedModel, rank: int, task: str | None = None) -> None:
         require_extra("peft", "text")
         from peft import LoraConfig, get_peft_model
-        from peft.tuners.lora import ParamWrapper
+        from peft.tuners.lora import Linear, ParamWrapper
 
         # Some routers are linear layers by their class, but return their choice of experts too.
         linear = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
@@ -42,6 +42,8 @@ class Adapters:
         for layer in model.modules():
             if isinstance(layer, ParamWrapper):  # it swaps the experts' weights for the length of a call
                 extend(layer, Exclusive)
+            elif type(layer) is Linear and is_plain_linear(layer.get_base_layer()):
+                extend(layer, _Fused)
 
     def save(
         self, folder: Path, moved: tuple[str, str] | None, weights: dict[str, Tensor] | None = None
@@ -57,6 +59,16 @@ class Adapters:
             config.target_modules = {name.removeprefix(f"{moved[0]}.") for name in config.target_modules}
         config.save_pretrained(str(folder))
         save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+class _Fused(nn.Module):
+    """peft's linear layer as one operation, which spares three copies of its output."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if self.merged or self.disable_adapters:
+            return super().forward(x)
+        down, up = self.lora_A[_ADAPTER].weight, self.lora_B[_ADAPTER].weight
+        return with_low_rank(x, self.base_layer, down * self.scaling[_ADAPTER], up)
 
 
 def unadapted(module: M) -> M:

@@ -107,15 +107,15 @@ class Span(NamedTuple):
 
 
 class Packed:
-    """The layout of `spans`, which follow one another."""
+    """The layout of `spans`, which follow one another. Some `spare` tokens may end the pass, to no effect."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.spans, self.device = [span for span in spans if span.own], device
+    def __init__(self, spans: Sequence[Span], device: torch.device, spare: int = 0) -> None:
+        self.spans, self.device, self.spare = [span for span in spans if span.own], device, [range(1)] * spare
         self.biases: dict[int | None, list[Tensor]] = {}
 
     @property
     def positions(self) -> Tensor:
-        return self._joined([range(len(span.prompt), span.keys) for span in self.spans])
+        return self._joined([range(len(span.prompt), span.keys) for span in self.spans] + self.spare)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if rule.cap is None and _has_varlen(query, value):
@@ -165,7 +165,11 @@ class Packed:
                 queries += [span.own, range(height - len(span.own))]
                 keys += [span.prompt, span.own, range(width - span.keys)]
                 places[span], count = range(count, count + len(span.own)), count + height
-        return self._joined(queries), self._joined(keys), self._joined([places[span] for span in self.spans])
+        return (
+            self._joined(queries),
+            self._joined(keys),
+            self._joined([places[span] for span in self.spans] + self.spare),
+        )
 
     def _joined(self, parts: Sequence[range]) -> Tensor:
         return torch.cat([torch.arange(x.start, x.stop, device="cpu") for x in parts]).to(self.device)

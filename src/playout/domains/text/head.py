@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from playout.core.choose import MIN_TEMPERATURE, log_probabilities
-from playout.domains.text.layers import ROW_STEP, linear
+from playout.domains.text.layers import ROW_STEP, product
 
-# On the CPU, 16 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
-_LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**26}
+# On the CPU, 32 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
+_LOGITS_AT_ONCE = {"cpu": 8_000_000, "other": 2**26}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Head:
         and the entropy needs no gradient.
         """
         size = max(_LOGITS_AT_ONCE["cpu" if states.is_cpu else "other"] // self.vocabulary, 1)
-        size -= size % ROW_STEP if size > 2 * ROW_STEP else 0
+        size -= size % ROW_STEP if size > ROW_STEP else 0
         frozen = self.layer is not None and not self.layer.weight.requires_grad
         parts = []
         for chunk in zip(states.split(size), tokens.split(size), strict=True):
@@ -72,7 +72,9 @@ class Head:
             p[torch.arange(len(p), device=p.device), tokens] -= 1
             if self.cap:
                 p *= 1 - (logits / self.cap).square()
-            slope = linear(p, self.layer.weight.T).float() * (-self.scale / max(temperature, MIN_TEMPERATURE))
+            slope = product(p, self.layer.weight.T).float() * (
+                -self.scale / max(temperature, MIN_TEMPERATURE)
+            )
         return logprobs + ((states - states.detach()) * slope).sum(1), entropy
 
 

@@ -25,7 +25,8 @@ _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _ONEDNN = _CAPABILITY.startswith("AVX") and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 _ONEDNN_ROWS = torch.inf if _CAPABILITY == "AVX512" else 128
 _SMALL = 2**16  # weights in a matrix for which a call to oneDNN costs more than it saves
-_TILE, _FEW, ROW_STEP = 512, 32, 16
+_FEW, ROW_STEP, _MANY = 32, 64, 2048
+_TILE, _TILE_STEP = 512, 16
 _CHECKPOINTING = ContextVar("checkpointing", default=False)
 
 
@@ -95,61 +96,103 @@ def speed_up(model: M) -> M:
 
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return _linear(input, self)
 
 
 class _Conv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight if self.weight.is_mkldnn else self.weight.T, self.bias)
+        return _linear(x, self)
 
 
 def pack(layer: nn.Module) -> None:
-    """Rearrange a layer's matrix for decoding, if that pays. It can then only be called, with no gradient."""
+    """Rearrange a layer's matrix for decoding, if that pays. It can then be called only with no gradient."""
     if isinstance(layer, _Linear | _Conv1D) and _suits(layer.weight) and not layer.weight.is_mkldnn:
-        matrix = layer.weight.T if isinstance(layer, _Conv1D) else layer.weight
-        packed = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), _FEW)
+        packed = torch.ops.mkldnn._reorder_linear_weight(_matrix(layer).contiguous(), _FEW)
         layer.weight = nn.Parameter(packed, requires_grad=False)
 
 
-def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x·matrixᵀ + bias"""
-    if matrix.is_mkldnn:
-        return _onednn(x, matrix, bias)
-    if _suits(matrix) and x.numel() <= _ONEDNN_ROWS * x.shape[-1]:
-        return _Product.apply(x, matrix, bias)
-    return nn.functional.linear(x, matrix, bias)
+def is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D, _Linear, _Conv1D)
+
+
+def with_low_rank(x: Tensor, layer: nn.Linear | Conv1D, down: Tensor, up: Tensor) -> Tensor:
+    """layer(x) + x·downᵀ·upᵀ, in the dtype of the layer's matrix."""
+    x, down, up = (part.to(layer.weight.dtype) for part in (x, down, up))
+    found = _Product.apply(x.flatten(0, -2), _matrix(layer), layer.bias, down, up)
+    return found.unflatten(0, x.shape[:-1])
+
+
+def _linear(x: Tensor, layer: nn.Linear | Conv1D) -> Tensor:
+    if not (torch.is_grad_enabled() and _suits(layer.weight)):
+        return product(x, _matrix(layer), layer.bias)
+    return _Product.apply(x.flatten(0, -2), _matrix(layer), layer.bias, None, None).unflatten(0, x.shape[:-1])
+
+
+def _matrix(layer: nn.Linear | Conv1D) -> Tensor:
+    """[outputs, inputs]"""
+    return layer.weight.T if isinstance(layer, Conv1D) and not layer.weight.is_mkldnn else layer.weight
 
 
 def _suits(matrix: Tensor) -> bool:
-    return (
-        _ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
+    single = matrix.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _ONEDNN and matrix.is_cpu and single
 
 
-def _onednn(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """oneDNN compiles and keeps a megabyte of kernel for each shape, so rows go in tiles of a few sizes."""
-    if x.numel() <= _FEW * x.shape[-1]:
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x·matrixᵀ + bias, with no gradient.
+
+    oneDNN compiles and keeps a megabyte of kernel for each shape, so odd counts of rows go in padded tiles.
+    """
+    rows = x.numel() // x.shape[-1]
+    if not (matrix.is_mkldnn or (_suits(matrix) and rows <= _ONEDNN_ROWS)):
+        return nn.functional.linear(x, matrix, bias)
+    if _is_usual(rows):
+        return _onednn(x, matrix, bias)
     parts = []
     for tile in x.flatten(0, -2).split(_TILE):
-        padded = nn.functional.pad(tile, (0, 0, 0, spare)) if (spare := -len(tile) % ROW_STEP) else tile
-        parts.append(torch.ops.mkldnn._linear_pointwise(padded, matrix, bias, "none", [], "")[: len(tile)])
+        padded = nn.functional.pad(tile, (0, 0, 0, spare)) if (spare := -len(tile) % _TILE_STEP) else tile
+        parts.append(_onednn(padded, matrix, bias)[: len(tile)])
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).unflatten(0, x.shape[:-1])
 
 
+def _summed_outer(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀ·b"""
+    return _onednn(a.T, b.T, None) if _suits(b) and _is_usual(len(b)) and len(b) <= _ONEDNN_ROWS else a.T @ b
+
+
+def _is_usual(rows: int) -> bool:
+    return rows <= _FEW or (rows % ROW_STEP == 0 and rows <= _MANY)
+
+
+def _onednn(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+
+
 class _Product(torch.autograd.Function):
-    """oneDNN's product with its derivatives, which its own operator lacks."""
+    """x·(matrix + up·down)ᵀ + bias with its derivatives. Any low-rank part is added in place."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x if matrix.requires_grad else None, matrix)
-        return _onednn(x, matrix, bias).detach()  # as a view, the model could not change it in place
+    def forward(
+        context: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor
+    ) -> Tensor:
+        found, low = product(x, matrix, bias), None
+        if down is not None:
+            found.addmm_(low := product(x, down), up.T)
+        context.save_for_backward(
+            x if matrix.requires_grad or down is not None else None, matrix, down, up, low
+        )
+        return found.detach()  # as a view, the model could not change it in place
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, matrix), needed, rows = context.saved_tensors, context.needs_input_grad, grad.flatten(0, -2)
-        for_x, for_matrix = _onednn(grad, matrix.T, None) if needed[0] else None, None
+        (x, matrix, down, up, low), needed = context.saved_tensors, context.needs_input_grad
+        for_x = product(grad, matrix.T) if needed[0] else None
+        for_matrix = for_down = for_up = None
         if needed[1]:  # in the layout of the weight, which may be the transpose of `matrix`
-            x = x.flatten(0, -2)
-            for_matrix = rows.T @ x if matrix.is_contiguous() else (x.T @ rows).T
-        return for_x, for_matrix, rows.sum(0) if needed[2] else None
+            for_matrix = _summed_outer(grad, x) if matrix.is_contiguous() else _summed_outer(x, grad).T
+        if down is not None:
+            for_low = product(grad, up.T)
+            for_down, for_up = _summed_outer(for_low, x), _summed_outer(low, grad).T
+            if for_x is not None:
+                for_x.addmm_(for_low, down)
+        return for_x, for_matrix, grad.sum(0) if needed[2] else None, for_down, for_up

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from playout.domains.text.attention import Layout, Packed, Span
 from playout.domains.text.head import Head
+from playout.domains.text.layers import ROW_STEP
 
 
 class Group(NamedTuple):
@@ -129,8 +130,9 @@ class Network:
                 spans.append(Span(own := range(len(tokens), len(tokens) + len(continuation)), shared))
                 tokens += continuation
                 wanted += [shared[-1], *own]
-        layout = Packed(spans, self.device)
-        found = self.packed(torch.tensor(tokens, device=self.device), layout.positions, layout)
+        spare = -len(tokens) % ROW_STEP if self.device.type == "cpu" else 0  # oneDNN compiles for each size
+        layout = Packed(spans, self.device, spare)
+        found = self.packed(torch.tensor(tokens + [0] * spare, device=self.device), layout.positions, layout)
         return found.index_select(0, torch.tensor(wanted, device=self.device))
 
     def _padded_states(self, groups: Sequence[Group]) -> Tensor:
