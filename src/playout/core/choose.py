@@ -9,6 +9,8 @@ from torch import Tensor
 
 from playout.errors import InputError
 
+_VOCABULARY, _BLOCK = 4096, 256
+
 
 class Turn(NamedTuple):
     """One decision in each running episode."""
@@ -50,10 +52,23 @@ def uniforms(rng: torch.Generator, *shape: int) -> Tensor:
 
 
 def pick(weights: Tensor, uniform: Tensor) -> Tensor:
-    """`draw`, given the random number of each row."""
-    cumulative = weights.cumsum(1, dtype=uniform.dtype).contiguous()
-    index = torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])
-    return index[:, 0].clamp_(max=weights.shape[1] - 1)  # only a NaN lands past the end
+    """`draw`, given the random number of each row. In a vocabulary, it first picks a block of words."""
+    share, count = 1 - uniform[:, None], weights.shape[1]
+    if count <= _VOCABULARY:
+        return _search(weights, share)[0][:, 0]
+    blocks = torch.nn.functional.pad(weights, (0, -count % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    block, totals = _search(blocks.sum(2), share)
+    before = torch.nn.functional.pad(totals, (1, 0)).gather(1, block)
+    share = (share * totals[:, -1:] - before) / (totals.gather(1, block) - before)
+    within, _ = _search(blocks.take_along_dim(block[..., None], 1)[:, 0], share)
+    return (block * _BLOCK + within)[:, 0].clamp_(max=count - 1)
+
+
+def _search(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the cumulative sum of each row reaches that `share` of its total, and those sums."""
+    cumulative = weights.cumsum(1, dtype=share.dtype).contiguous()
+    index = torch.searchsorted(cumulative, share * cumulative[:, -1:])
+    return index.clamp_(max=weights.shape[1] - 1), cumulative  # only a NaN lands past the end
 
 
 def _check_temperature(temperature: float) -> None:

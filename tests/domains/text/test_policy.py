@@ -118,12 +118,14 @@ def test_beyond_the_budget_a_pass_keeps_few_activations():
 
 
 def test_a_pass_has_no_padding_and_each_prompt_once_within_the_budget(monkeypatch):
-    policy, sizes, packed = pair("llama", max_tokens=30)[0], [], Network.packed
+    policy, sizes, packed = pair("llama", max_tokens=15)[0], [], Network.packed
     episodes = play(policy, TextTask(6), samples=5)
     monkeypatch.setattr(network, "ROW_STEP", 1)
     monkeypatch.setattr(Network, "packed", lambda self, x, *a: sizes.append(len(x)) or packed(self, x, *a))
     torch.testing.assert_close(policy.logprobs(episodes), episodes.logprobs, atol=1e-4, rtol=0)
-    assert sizes == [1 + 5 * 5, 7 + 4 * 5, 7 + 1 * 5, 3 + 5 * 5]
+    assert sizes == [1 + 5 * 5, 7 + 4 * 5, 7 + 1 * 5, 3 + 5 * 5]  # twice the budget, having no gradient
+    rows = torch.arange(len(episodes), device=BACKEND.device)
+    assert [*map(len, policy.micro_batches(episodes, rows))] == [2, 2, 1, 1, 1, 1, 1, 1, 2, 2, 1]
 
 
 @pytest.mark.parametrize("rank", [0, 2])

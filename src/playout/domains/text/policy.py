@@ -129,7 +129,9 @@ class LanguagePolicy(nn.Module):
         yield run
 
     def _fits(self, sizes: list[_Size]) -> bool:
-        return len(sizes) <= self.max_rows and self._cost(sizes) <= self.max_tokens
+        """A pass with no gradient keeps no activations, so it may be larger."""
+        budget = self.max_tokens * (1 if torch.is_grad_enabled() else 2)
+        return len(sizes) <= self.max_rows and self._cost(sizes) <= budget
 
     def _cost(self, sizes: list[_Size]) -> int:
         """The tokens in a pass, padding included."""

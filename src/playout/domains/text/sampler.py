@@ -103,6 +103,8 @@ class _Snapshot:
                 self.decoder = None  # frees its cache first
                 self.decoder = Decoder(policy.network, needed, policy.max_tokens)
             self.decoder.run(requests, sheet, stops, temperature)
+            if not sheet.actions.is_cuda:  # with no graphs to keep, the memory is better spent on scoring
+                self.decoder = None
 
 
 def _serves(held: Capacity, needed: Capacity) -> bool:
