@@ -7,6 +7,7 @@ the token that ends a turn counts as one.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import transformers
 from _text import data, read_prompts
@@ -32,6 +33,17 @@ class Work:
     """Of the adapters on every linear layer, whose alpha is twice this."""
     beta: float = 0.04
     learning_rate: float = 1e-5
+
+
+class Turn(NamedTuple):
+    """One timed update."""
+
+    tokens: int
+    seconds: float
+
+
+def rate(turns: Sequence[Turn]) -> float:
+    return sum(turn.tokens for turn in turns) / sum(turn.seconds for turn in turns)
 
 
 def conversations(work: Work, updates: int) -> list[Conversation]:

@@ -15,23 +15,19 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from ctypes.util import find_library
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
-from _chat import Conversation, Work, reward, token_ids
+from _chat import Conversation, Turn, Work, reward, token_ids
 
 Tokens = list[list[int]]
 
 
 class NotInstalled(Exception):
     """The peer cannot run here. The message says what it lacks."""
-
-
-class Turn(NamedTuple):
-    tokens: int
-    seconds: float
 
 
 def trl(work: Work, prompts: Sequence[Conversation], micro_batch: int = 0, **settings: Any) -> list[Turn]:
@@ -127,17 +123,17 @@ print("TURNS", json.dumps(turns[1:]), flush=True)
 
 
 def vllm(work: Work, prompts: Sequence[Conversation], variables=None, **settings: Any) -> list[Turn]:
-    """Sampling alone, with vLLM's CPU build from the environment in $PLAYOUT_VLLM.
+    """Sampling alone, with vLLM's CPU build run by the python in $PLAYOUT_VLLM.
 
     Left alone it looks up an outside route and sends usage statistics, so it runs with loopback only.
     """
-    home = Path(os.environ.get("PLAYOUT_VLLM", ".venv-vllm")).absolute()
-    if not (home / "bin/python").exists():
-        raise NotInstalled(f"vLLM needs an environment in {home}, or in the folder that PLAYOUT_VLLM names")
+    if not (python := os.environ.get("PLAYOUT_VLLM")):
+        raise NotInstalled("PLAYOUT_VLLM does not name the python of an environment with vLLM")
     offline = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:
         raise NotInstalled("vLLM is run without a network, which needs `ip` and the right to `unshare -n`")
     cores = sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]
+    openmp = Path(python).absolute().parents[1] / "lib/libiomp5.so"
     variables = {
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
@@ -145,7 +141,7 @@ def vllm(work: Work, prompts: Sequence[Conversation], variables=None, **settings
         "HF_HUB_OFFLINE": "1",
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-        "LD_PRELOAD": str(home / "lib/libiomp5.so"),
+        "LD_PRELOAD": ":".join(filter(None, [find_library("tcmalloc_minimal"), str(openmp)])),
     } | (variables or {})
     engine = {
         "model": _folder(work),
@@ -157,7 +153,7 @@ def vllm(work: Work, prompts: Sequence[Conversation], variables=None, **settings
     }
     sampling = {"n": work.group, "max_tokens": work.reply_length, "ignore_eos": not work.stops}
     job = json.dumps([engine | settings, sampling | {"detokenize": False}, _batches(work, prompts)])
-    line = [*offline, home / "bin/python", "-c", _VLLM]
+    line = [*offline, python, "-c", _VLLM]
     done = subprocess.run(line, input=job, env=os.environ | variables, capture_output=True, text=True)
     assert "TURNS" in done.stdout, done.stdout + done.stderr
     return [Turn(*turn) for turn in json.loads(done.stdout.split("TURNS")[1].splitlines()[0])]

@@ -1,60 +1,65 @@
-"""Sampling from a language model: speed beside transformers' `generate`, and exactness beside a plain pass.
+"""Sampling from a language model: the command beside transformers' `generate`, and exactness.
 
-The prompts are the passages in $PLAYOUT_DATA/text/book_passages_test.jsonl, or the file given as argument.
+    python benchmarks/text_sampling.py [speed] [errors]
+
+The prompts are sentences and passages of the book in $PLAYOUT_DATA/text.
 """
 
 import copy
-import os
+import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from _timing import median_seconds, print_table
+from _chat import Work
+from _process import measure
+from _text import GPT2, QUERY, RESPONSE, data, sentences
+from _timing import print_table
 
-from playout import Episodes, Sample, rollout
+from playout import Episodes, Sample
 from playout.domains.text.models import Pretrained
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.prompts import Prompt, read_prompts
 from playout.domains.text.queries import PromptFormat, Query
+from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
 
-GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, QUERY, RESPONSE = 32, 16, 24
-
-
-def load(name: str, prompts: list[Prompt], length: int) -> tuple[LanguagePolicy, list[Query]]:
-    model, tokenizer = Pretrained(name).causal(), Pretrained(name).tokenizer()
-    queries = [query for query in PromptFormat().encode(prompts, tokenizer) if len(query.tokens) >= length]
-    return LanguagePolicy(model.requires_grad_(False)), [Query(q.tokens[:length]) for q in queries]
-
-
-def speed(name: str, prompts: list[Prompt], samples: int, threads: int) -> list[object]:
-    torch.set_num_threads(threads)
-    policy, queries = load(name, prompts, QUERY)
-    queries = queries[: BATCH // samples]
-    tokens, rng = torch.tensor([query.tokens for query in queries]), torch.Generator().manual_seed(0)
-
-    def ours() -> None:
-        episodes = rollout(TextTask(RESPONSE), policy, queries, samples=samples, rng=rng)
-        assert episodes.actions.shape == (BATCH, RESPONSE)
-
-    def generate() -> None:
-        texts = policy.model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            do_sample=True,
-            top_k=0,
-            max_new_tokens=RESPONSE,
-            num_return_sequences=samples,
-            eos_token_id=None,
-            pad_token_id=0,
+BATCH, RESPONSES = 32, 1024
+GENERATE = """
+import json, sys, torch, transformers
+name, (query, response, samples, batch) = sys.argv[1], map(int, sys.argv[2:])
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+prompts = torch.tensor([x[:query] for x in tokenizer(open("prompts.txt").read().splitlines())["input_ids"]])
+with open("theirs.jsonl", "w") as out, torch.inference_mode():
+    for ids in prompts.split(batch):
+        texts = model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, max_new_tokens=response,
+            num_return_sequences=samples, eos_token_id=None, pad_token_id=0,
         )
-        assert texts.shape == (BATCH, QUERY + RESPONSE)
+        for text in tokenizer.batch_decode(texts[:, query:]):
+            print(json.dumps({"response": text}), file=out)
+"""
 
-    seconds = median_seconds({"ours": ours, "generate": generate}, repeats=5)
-    rates = [f"{BATCH * RESPONSE / seconds[who]:,.0f}" for who in ("ours", "generate")]
-    return [name, samples, threads, *rates, f"{seconds['generate'] / seconds['ours']:.1f}×"]
+
+def speed(samples: int) -> list[object]:
+    """Whole processes, from their imports to a file of responses."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "prompts.txt").write_text("\n".join(sentences("train")[: RESPONSES // samples]))
+        flags = {"query-length": QUERY, "response-length": RESPONSE, "samples-per-problem": samples}
+        flags |= {"batch-size": BATCH // samples, "prompts": "prompts.txt", "out": "ours.jsonl"}
+        ours, _ = measure("text", "sample", GPT2, *(f"--{key}={x}" for key, x in flags.items()), cwd=folder)
+        start, settings = time.perf_counter(), map(str, (GPT2, QUERY, RESPONSE, samples, BATCH // samples))
+        subprocess.run(
+            [sys.executable, "-c", GENERATE, *settings], cwd=folder, check=True, capture_output=True
+        )
+        theirs = time.perf_counter() - start
+        assert {len(file.read_text().splitlines()) for file in folder.glob("*.jsonl")} == {RESPONSES}
+    return [samples, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}×"]
 
 
 @torch.no_grad()
@@ -63,9 +68,11 @@ def errors(name: str, prompts: list[Prompt], temperatures: list[float]) -> Itera
 
     A second row gives that pass's own rounding error, against the same model in double precision.
     """
-    policy, queries = load(name, prompts, BATCH)
+    source = Pretrained(name)
+    policy, model = LanguagePolicy(source.causal()), source.causal()
+    queries = [x for x in PromptFormat().encode(prompts, source.tokenizer()) if len(x.tokens) >= BATCH]
     queries = [Query(query.tokens[: row + 1]) for row, query in enumerate(queries[:BATCH])]
-    models = policy.model, copy.deepcopy(policy.model).double()
+    models, rollout = (model, copy.deepcopy(model).double()), BuiltInSampler(policy)()
     sampled, rounding = [f"{name}: sampled against plain"], [f"{name}: plain against float64"]
     for temperature in temperatures:
         rng = torch.Generator().manual_seed(0)
@@ -84,26 +91,18 @@ def plain_logprobs(model: torch.nn.Module, episodes: Episodes) -> torch.Tensor:
     return torch.stack(rows)
 
 
-def main() -> None:
-    if len(sys.argv) < 2 and "PLAYOUT_DATA" not in os.environ:
-        print("Skipped: set PLAYOUT_DATA, or name a file with 32 or more prompts of 32 or more tokens.")
-        return
-    default = Path(os.environ.get("PLAYOUT_DATA", ""), "text", "book_passages_test.jsonl")
-    prompts = read_prompts(Path(sys.argv[1]) if sys.argv[1:] else default)
-
-    cases = [(GPT2, 1, 1), (GPT2, 4, 1), (GPT2, 1, 2), (GPT2, 4, 2), (LLAMA, 1, 2), (LLAMA, 4, 2)]
-    print_table(
-        f"Tokens a second: batch {BATCH}, queries of {QUERY}, responses of {RESPONSE}",
-        ["Model", "Samples a prompt", "Threads", "Playout", "`generate`", "Ratio"],
-        (speed(name, prompts, samples, threads) for name, samples, threads in cases),
-    )
-    temperatures = [0.01, 0.1, 0.3, 0.7, 1.0, 2.0]
-    print_table(
-        "Largest error in a sampled token's log-probability, by temperature",
-        ["Model", *map(str, temperatures)],
-        (row for name in (GPT2, LLAMA) for row in errors(name, prompts, temperatures)),
-    )
-
-
 if __name__ == "__main__":
-    main()
+    cases = sys.argv[1:] or ["speed", "errors"]
+    if "speed" in cases:
+        print_table(
+            f"Seconds for {RESPONSES:,} responses of {RESPONSE} tokens from distilgpt2, {BATCH} at a time",
+            ["Samples a prompt", "`playout text sample`", "`generate`", "Ratio"],
+            map(speed, (1, 4)),
+        )
+    if "errors" in cases:
+        passages, temperatures = read_prompts(data("book_passages_test.jsonl")), [0.01, 0.1, 0.7, 1.0, 2.0]
+        print_table(
+            "Largest error in a sampled token's log-probability, by temperature",
+            ["Model", *map(str, temperatures)],
+            (row for name in (GPT2, Work.model) for row in errors(name, passages, temperatures)),
+        )
