@@ -75,7 +75,7 @@ def test_no_code_runs_until_the_user_names_it_or_consents(cli):
     ("name", "old", "new", "message"),
     [
         ("run.json", '"format": 1', '"format": 2', "run format 2.*Upgrade"),
-        ("run.json", '"custom"', '"os"', "no domain 'os'"),
+        ("run.json", '"custom"', '"os"', "no 'os' runs"),
         ("run.json", "{", "", "damaged"),
         ("config.toml", "format = 1", "format = 2", "config format 2.*Upgrade"),
         ("config.toml", "width = 64", "width = 8", "does not fit the policy"),

@@ -23,7 +23,7 @@ def command(request, cli):
 def test_a_killed_table_goes_on_from_its_finished_shards(command, cli):
     Forked(*command, "out.csv", before=partial(at_change, 1, "kill", "00000002")).wait(-signal.SIGKILL)
     assert not Path("out.csv").exists()
-    assert "going on from the 2 finished shards" in cli(*command, "out.csv").err
+    assert "going on from the 2 finished batches" in cli(*command, "out.csv").err
     cli(*command, "whole.csv")
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
     assert not Path("out.csv.shards").exists()

@@ -43,7 +43,7 @@ def test_the_baseline_is_the_untrained_policy_and_the_run_keeps_the_trained_one(
     assert "saved from Python" in saved.notes[0]
 
 
-@pytest.mark.parametrize(("task", "words"), [("apart", "Held out: "), ("reused", "On the dev data")])
+@pytest.mark.parametrize(("task", "words"), [("apart", "Held out: "), ("reused", "On the validation data")])
 def test_held_out_is_said_only_of_what_was(task, words, cli):
     printed = cli("task", "train", f"{__file__}:{task}", "--steps", 1, "--out", "run").out
     for text in (printed, Path("run/report.html").read_text()):

@@ -49,7 +49,7 @@ def fit_inverse(
 ) -> tuple[Rows, Supervised]:
     solved = [row for row, buffer in enumerate(buffers.solutions) if buffer]
     if not solved:
-        raise InputError("no training problem has a known solution to fit the inverse model to; explore more")
+        raise InputError("no training problem has a solution for the inverse model to learn; raise --explore")
 
     def loss(rows: Tensor, step: int) -> dict[str, Tensor]:
         scores = model(buffers, [solved[row] for row in rows.tolist()])

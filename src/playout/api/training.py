@@ -118,7 +118,7 @@ def _placed(config: RunConfig, **where: Any) -> RunConfig:
     given = {name: value for name, value in where.items() if value is not None}
     foreign = given.keys() - vars(config).keys()
     if foreign & {"workers", "scheduler"}:
-        raise InputError("this run has no work to give to workers or a scheduler; torchrun can spread it")
+        raise InputError("only a run of --learner es takes workers or a scheduler; use torchrun for this one")
     if foreign:
         raise InputError(f"{min(foreign)} is a setting of text runs; it means nothing to this one")
     return checked(replace(config, **given))

@@ -18,7 +18,7 @@ _EXTRAS = {
     "gym": ["gymnasium"],
     "maze": ["optuna"],
     "mouselab": ["matplotlib", "numba", "optuna"],
-    "text": ["transformers", "peft", "psutil"],
+    "text": ["transformers", "peft", "psutil", "urllib3"],
 }
 
 

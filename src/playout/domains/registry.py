@@ -90,5 +90,5 @@ def domain_of(config: object) -> str:
 
 def _kind(name: str) -> Kind:
     if name not in KINDS:
-        raise InputError(f"this Playout has no domain {name!r}; a newer one may. It has {', '.join(KINDS)}.")
+        raise InputError(f"this Playout has no {name!r} runs; a newer one may. It has {', '.join(KINDS)}.")
     return KINDS[name]

@@ -74,7 +74,7 @@ class Cluster:
                 future.set_exception(self._lost())
             elif isinstance(error := task.exception(), distributed.KilledWorker):
                 future.set_exception(
-                    PlayoutError("one shard has killed several workers; they may need more memory")
+                    PlayoutError("one batch has killed several workers; they may need more memory")
                 )
             elif error:
                 future.set_exception(error)

@@ -251,7 +251,7 @@ class Pool(Generic[Shard, Result]):
             stuck = self._started().suspect(task.attempts[0]) if len(task.attempts) == 1 else set()
             action = "giving it to another worker too" if stuck else "still waiting"
             log.warning(
-                "shard %d has not come back in %.0f s; %s", task.index, time.monotonic() - began, action
+                "batch %d has not come back in %.0f s; %s", task.index, time.monotonic() - began, action
             )
             for other in running:
                 if other.attempts[-1] in stuck:

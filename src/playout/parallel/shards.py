@@ -69,7 +69,7 @@ def _claim(held: ExitStack, folder: Path, out: Path, job: dict[str, Any]) -> set
     manifest = folder / "shards.json"
     if not manifest.exists():
         if any(entry.name != LOCK for entry in folder.iterdir()):
-            raise InputError(f"{folder} is in the way: Playout keeps unfinished shards under that name")
+            raise InputError(f"{folder} is in the way: Playout keeps unfinished work under that name")
         write_manifest(manifest, "shards", {"job": job})
         return set()
     earlier = read_manifest(manifest, "shards").get("job", {})
@@ -79,7 +79,7 @@ def _claim(held: ExitStack, folder: Path, out: Path, job: dict[str, Any]) -> set
             "Repeat the earlier command to finish it, or delete the folder."
         )
     finished = {part.name for part in folder.glob("*.parquet") if _is_whole(part)}
-    log.info("going on from the %d finished shards in %s", len(finished), folder)
+    log.info("going on from the %d finished batches in %s", len(finished), folder)
     return finished
 
 

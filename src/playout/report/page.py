@@ -165,7 +165,7 @@ def _learning(record: Record) -> Element | None:
         last = history.rows[-1]
         words = f"{counted(last['step'], 'update')} in {_duration(last.get('seconds', 0))}."
     if history.kept is not None:
-        words += f" The weights kept are those of update {history.kept:,}. None did better on the dev data."
+        words += f" The weights kept are those of update {history.kept:,}. None did better in validation."
     return section(
         "Learning", tag("p.note", words), (grid for grid in (own, phases) if len(grid)), every_metric(history)
     )

@@ -340,7 +340,7 @@ def _check(settings: dict[str, Any], learner: str) -> None:
     if learner not in BUFFER_LEARNERS and get("samples_per_problem") == 0:
         raise InputError(f"samples_per_problem should be 1 or more for {learner}, found 0")
     if learner not in BUFFER_LEARNERS and get("add_greedy"):
-        raise InputError(f"add_greedy fills buffers, and {learner} keeps none")
+        raise InputError(f"add_greedy adds to buffers of solutions, and {learner} keeps none")
     if learner == "borl":
         require_extra("optuna", "maze")
     if learner != "es" and (get("workers", 1) > 1 or get("scheduler")):

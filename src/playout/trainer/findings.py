@@ -22,8 +22,8 @@ Split = Literal["held out", "fresh", "mixed", "dev", "train"]
 SPLITS: dict[Split, str] = {
     "held out": "Held out",
     "fresh": "On fresh draws",
-    "mixed": "On test data that partly repeats the training or dev data",
-    "dev": "On the dev data, which chose the weights",
+    "mixed": "On test data that partly repeats the training or validation data",
+    "dev": "On the validation data, which chose the weights",
     "train": "On data that it trained on",
 }
 """How the cases behind a result relate to those that the run learned from, and the words for that."""

@@ -127,7 +127,7 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
             rest = "" if kept is None else f" The checkpoint of update {kept} is kept in {folder.path}."
             raise type(error)(f"training stopped at update {now.step}: {error}.{rest}") from error
     if now.step < schedule.steps:
-        log.info("the dev return has reached %g, so training ends at update %d", schedule.stop_at, now.step)
+        log.info("the validation return is at least %g; stopping at update %d", schedule.stop_at, now.step)
     stage.module.load_state_dict(now.best_weights)
 
 

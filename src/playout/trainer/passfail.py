@@ -211,7 +211,7 @@ def _on_top(
     """MAPO on the solutions that `reward` scores highest, and on no others."""
     known = BufferedRollouts(rollouts_of(config, workspace, setup), buffers)
     if (top := SuccessBuffers(top_solutions(known, reward, rng))).empty_share == 1:
-        raise InputError("no training problem has a known solution for borl to judge; explore more")
+        raise InputError("no training problem has a known solution for borl to score; raise --explore")
     return _mapo(replace(config, samples_per_problem=0, add_greedy=False), workspace, setup, top)
 
 

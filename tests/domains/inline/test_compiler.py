@@ -54,9 +54,9 @@ def test_a_compiler_is_described_in_one_line():
     old = fake_clang(
         'case "$all" in --version) echo clang version 14.0.6; exit;; esac; echo "error: what?"; exit 1'
     )
-    assert describe_channel("clang-22").endswith("its inlining channel works")
+    assert describe_channel("clang-22").endswith("it takes decisions from a policy")
     assert BLOCKS in describe_channel("clang-19")
-    assert "(clang version 14.0.6) has no inlining channel" in describe_channel(old)
+    assert "(clang version 14.0.6) cannot take decisions from a policy" in describe_channel(old)
     assert describe_channel("clang-none").startswith("there is no compiler clang-none; install")
 
 

@@ -115,7 +115,7 @@ def test_the_compilers_environment_is_the_builds(launcher):
         ("", {"POLICY": "cut"}, "is damaged"),
         ("", {"POLICY": STORED / "0.1-gym"}, "expected a finished run of: playout inline train"),
         ("", {"TIMEOUT": "soon"}, "PLAYOUT_TIMEOUT should be"),
-        ('case "$all" in *channel*) exit 1;; esac', {}, "has no inlining channel"),
+        ('case "$all" in *channel*) exit 1;; esac', {}, "cannot take decisions from a policy"),
         ('case "$all" in *channel*part1*) kill -9 $$;; esac', {}, "killed by signal 9"),
         ('case "$all" in *channel*part1*) sleep 600;; esac', {"TIMEOUT": 0.2}, "did not finish"),
     ],

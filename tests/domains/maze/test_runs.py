@@ -46,7 +46,7 @@ def test_a_users_files_get_their_paths_searched_and_their_unsolvable_mazes_count
     flags = ["--train", "train.jsonl", "--train-mazes", 20, "--dev", "dev.csv", "--steps", 2]
     printed = cli("maze", "train", *flags, "--out", "run")
     assert "1 of 20 mazes are unsolvable, such as 'shut'" in printed.err
-    assert "the result is on the dev mazes" in printed.err
+    assert "the result is on the --dev mazes" in printed.err
     assert [bool(maze.paths) for maze in stored("run")] == [False] + [True] * 19
 
     Path("train.jsonl").unlink()

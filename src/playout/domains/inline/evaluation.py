@@ -98,7 +98,7 @@ def held_out(corpus: Corpus, split: Split) -> list[Module]:
         log.warning("the corpus holds nothing out, so these are the modules that the policy learned from")
         return list(corpus.modules)
     if split == "dev":
-        log.warning("the corpus has no test modules, so these are the dev modules, which chose the policy")
+        log.warning("the corpus has no test modules, so these are those that selected the policy")
     return [module for module in corpus.modules if module.split == ("dev" if split == "dev" else "test")]
 
 

@@ -102,9 +102,7 @@ def recipe(config: InlineConfig, workspace: Workspace) -> Recipe:
 
     def check() -> None:
         if not _active(stored, "dev"):
-            log.warning(
-                "the corpus has no dev modules, so the policy is selected on those that it learns from"
-            )
+            log.warning("the corpus has no validation modules, so the training modules select the policy")
 
     def evaluate(request: EvalConfig) -> Evaluation:
         for key in sorted(vars(request).keys() - {"problems", "workers", "scheduler", "seed", "greedy"}):

@@ -67,7 +67,7 @@ def _read_splits(config: MazeConfig) -> dict[str, list[Maze]]:
     splits = {"train": _read(config, "train", config.train), "dev": _read(config, "dev", config.dev)}
     if config.test is None:
         log.warning(
-            "with no --test, the result is on the dev mazes, which flatter the policy that they select"
+            "with no --test, the result is on the --dev mazes, which flatter the policy that they select"
         )
     return splits | {"test": _read(config, "test", config.test) if config.test else splits["dev"]}
 

@@ -38,7 +38,7 @@ def store_log(config: C, data: Path, needs_clicks: bool = True) -> tuple[C, Sche
             f"width should be a multiple of 4, the number of attention heads; found {config.width}"
         )
     if config.from_logs and config.expand:
-        raise InputError("a borrowed item has no logged response, so expand means nothing with from_logs")
+        raise InputError("expand adds items that have no logged response, so it cannot go with from_logs")
     if dataset.exists(data):
         stored = Dataset.load(data)
     else:

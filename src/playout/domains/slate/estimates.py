@@ -88,7 +88,7 @@ def require_propensities(config: SlateConfig, requests: Requests, source: Path) 
     if config.headline == "off-policy" and requests.pool.propensities is None:
         raise InputError(
             f"an off-policy estimate needs the chance with which each item was shown, and {source} has "
-            "no propensity column. Name it with --propensity-column, or leave the headline to the judge."
+            "no propensity column. Name it with --propensity-column, or use --headline judge."
         )
 
 

@@ -50,7 +50,7 @@ def prepare(config: SlateOnlineConfig, data: Path) -> SlateOnlineConfig:
         raise InputError(f"simulator should be gru, lstm or MODULE:NAME, found {brief(config.simulator)}")
     for name in ("samples_per_problem", "entropy", "epochs", "minibatches", "clip", "kl_coef", "memory"):
         if getattr(config, name) is not None:
-            raise InputError(f"{name} means nothing to the online loop; see round_batches")
+            raise InputError(f"{name} means nothing to slate online; see --round-batches")
     config = resolved(config, steps=_ROUNDS)
     config, schema = store_log(config, data, needs_clicks=fitted or config.from_logs)
     if fitted and not (schema.graded and schema.top < _LEVELS):
@@ -125,7 +125,7 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
     def evaluate(request: EvalConfig) -> Evaluation:
         if request.best_of > 1 or request.temperature is not None:
             raise InputError(
-                "a run of the online loop is judged as it is served: greedily, and with one attempt"
+                "a run of slate online is evaluated as it is served: greedily, and with one attempt"
             )
         found = (served := player(request)).figures()
         figures = {"simulator_claim": float(found["claim"].mean())} if other else {}

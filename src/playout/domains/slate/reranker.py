@@ -71,7 +71,7 @@ class Reranker:
                 raise InputError(f"{name} should be a whole number from 1 up, found {brief(value)}")
         k, best_of = int(k or self._schema.k), int(best_of or self._best_of)
         if best_of > 1 and self._networks.evaluator is None:
-            raise InputError("best_of needs an evaluator to pick, and a run of the online loop has none")
+            raise InputError("best_of needs a click model to pick a list, and a slate online run has none")
         rank, score = np.zeros(len(table), np.int64), np.zeros(len(table))
         if len(table):
             with limited_threads(1), torch.inference_mode():

@@ -74,7 +74,7 @@ class _Encoder:
         self.longest = min(limits, default=None)
         if self.longest is not None and self.longest < 0:
             raise InputError(
-                f"the prefix and suffix alone exceed the {form.room} tokens that a query can have"
+                f"the prefix and suffix alone exceed the {form.room} tokens that a prompt can have"
             )
 
     def encode(self, prompts: Sequence[Prompt]) -> Iterator[Query | None]:

@@ -192,10 +192,10 @@ def _probe(path: str) -> Clang:
         try:
             names, questions, _ = converse(command, replay([]), _PROBE_SECONDS)
             if not questions:
-                raise CompileError("it asked nothing")
+                raise CompileError("it asked for no decision")
         except CompileError as error:
             raise InputError(
-                f"{path} ({_identity(path)}) has no inlining channel: {error}; {_INSTALL}"
+                f"{path} ({_identity(path)}) cannot take decisions from a policy: {error}; {_INSTALL}"
             ) from None
         made = output.read_text(errors="replace")
     carriers = [name for name in (DEFAULT, BLOCKS) if name in names]
@@ -240,4 +240,4 @@ def describe_channel(compiler: str | None = None) -> str:
     except InputError as error:
         return str(error)
     fault = f" (it sends its own decision as {BLOCKS}, which is handled)" * clang.faulty
-    return f"{clang.path} is clang {clang.version}, and its inlining channel works{fault}"
+    return f"{clang.path} is clang {clang.version}, and it takes decisions from a policy{fault}"

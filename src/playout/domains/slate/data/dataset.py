@@ -169,7 +169,7 @@ def _split(lists: pl.DataFrame, config: LogConfig) -> NDArray[np.int64]:
         values, sizes = np.unique(by[among], return_counts=True)
         if len(values) < 2:
             what = "lists or sessions" if by is lots else "distinct times"
-            raise InputError(f"{config.log} has too few {what} to hold some out for dev and test")
+            raise InputError(f"{config.log} has too few {what} to hold out for validation and testing")
         later = among.sum() - sizes.cumsum()[:-1]
         return among & (by > values[np.abs(later - count).argmin()])
 
