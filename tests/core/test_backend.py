@@ -29,7 +29,7 @@ def test_more_ranks_than_gpus_are_refused(gpu, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert Backend.of("cpu", ranks=TWO).ranks.count == 2
     with pytest.raises(
-        InputError, match="2 ranks were started on a machine with 1 GPU, .* --nproc-per-node 1"
+        InputError, match=r"2 ranks .* with 1 GPU, .* --nproc-per-node 1"
     ):
         Backend.of("auto", ranks=TWO)
 
