@@ -20,7 +20,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 import playout
-from playout.core.intervals import mean_interval
+from playout.core.intervals import student_interval
 from playout.domains.gym import GymConfig
 from playout.domains.gym.recipe import DEV_SEEDS, TEST_SEEDS
 
@@ -64,7 +64,7 @@ class Stopwatch(BaseCallback):
         if self.reached == float("inf") and self.model.num_timesteps % PEER_EVAL_EVERY == 0:
             paused = time.perf_counter()
             returns = peer_returns(self.model, DEV_SEEDS)
-            if mean_interval(returns, np.arange(len(returns)))[0] >= GOAL:
+            if student_interval(returns, np.arange(len(returns)))[0] >= GOAL:
                 self.reached, self.test_return = (
                     paused - self.start,
                     peer_returns(self.model, TEST_SEEDS).mean(),

@@ -28,9 +28,7 @@ def test_auto_is_bfloat16_on_a_gpu_and_float32_on_a_cpu(gpu):
 def test_more_ranks_than_gpus_are_refused(gpu, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert Backend.of("cpu", ranks=TWO).ranks.count == 2
-    with pytest.raises(
-        InputError, match=r"2 ranks .* with 1 GPU, .* --nproc-per-node 1"
-    ):
+    with pytest.raises(InputError, match=r"2 ranks .* with 1 GPU, .* --nproc-per-node 1"):
         Backend.of("auto", ranks=TWO)
 
 

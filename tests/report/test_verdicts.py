@@ -64,10 +64,12 @@ def test_rows_are_the_same_whatever_their_padding():
     assert [key in set(row_keys(short)) for key in row_keys(long)] == [True, False, False]
 
 
-def test_a_difference_has_newcombes_interval():
-    # 56/70 against 48/80, with their Wilson intervals
-    gap = Estimate("", 0.8, (0.6918, 0.8770)).minus(Estimate("", 0.6, (0.4905, 0.7004)))
-    assert (gap.value, *gap.interval) == pytest.approx((0.2, 0.0524, 0.3339), abs=1e-4)
+def test_the_dev_problems_give_no_estimate_and_no_gain(cli):
+    printed = cli("task", "train", f"{__file__}:reused", "--steps", 1, "--out", "run").out
+    for text in (printed, Path("run/report.html").read_text()):
+        assert "flatters" in text
+        assert "Difference" not in text
+    assert "95% interval" not in printed
 
 
 @pytest.mark.parametrize(
@@ -86,10 +88,13 @@ def test_a_gain_is_claimed_only_if_its_interval_and_the_domain_allow(interval, d
     assert conclusion(verdict)[1] == look
 
 
-@pytest.mark.parametrize(("length", "baseline"), [(0.6, "length alone"), (0.3, "chance")])
-def test_a_reward_model_meets_the_stronger_baseline(length, baseline):
-    result = Evaluation(9, 0.7, (0.6, 0.8), 1, {"accuracy": 0.7, "chance": 0.5})
-    assert reward_verdict(result, replace(result, mean_return=length)).baseline.label == baseline
+@pytest.mark.parametrize(("liked", "baseline"), [("longer", "length alone"), ("a", "chance")])
+def test_a_reward_model_meets_the_stronger_baseline_label_by_label(liked, baseline):
+    train, rewards = [Label("", ("longer", "short"), 0)], torch.tensor([1.0, 0] * 30)
+    test = [Label(str(n), (liked, "short"), 0) for n in range(30)]
+    verdict = reward_verdict("best", test, rewards, train)
+    assert (verdict.baseline.label, verdict.gain.interval[0] > 0) == (baseline, baseline == "chance")
+    assert reward_verdict("best", test, rewards, test).gain is None
 
 
 def test_a_reward_models_worst_mistakes_come_first():

@@ -103,7 +103,7 @@ class Run:
         result = self.evaluate()
         with limited_threads(self._workspace.backend.threads):
             verdict, pictures = recipe.verdict(result), recipe.pictures(result)
-        verdict = replace(verdict, split=recipe.split(), notes=verdict.notes + notes)
+        verdict = replace(verdict.on(recipe.split()), notes=verdict.notes + notes)
         write_findings(folder, Findings(verdict, pictures))  # first, since a result vouches for them
         folder.update(result=result._as_dict())
         record = read_record(folder, folder.path.resolve().name, self._workspace.config)

@@ -15,7 +15,7 @@ from playout.cli.parsing import Command, Options
 from playout.domains.registry import KINDS, config_type
 from playout.errors import printable
 from playout.io.settings import Count
-from playout.io.terminal import counted, logger
+from playout.io.terminal import counted, decimals, logger
 from playout.trainer.config import EvalConfig, RunConfig, SampleConfig, Servers
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ def _report(config: _ReportConfig, options: _Report) -> None:
 def _print_run(run: "Run", options: Options, remark: str = "") -> None:
     """What a finished run achieved."""
     from playout.trainer.evaluation import Evaluation
-    from playout.trainer.findings import SPLITS, read_findings
+    from playout.trainer.findings import SELECTED, SPLITS, read_findings
     from playout.trainer.recipe import examples
 
     if not options.ranks.leads:
@@ -164,13 +164,15 @@ def _print_run(run: "Run", options: Options, remark: str = "") -> None:
     if options.json:
         print(json.dumps({"run": str(run.path), "steps": steps, "selected_step": selected, **result}))
         return
-    findings = read_findings(folder)
+    findings, split = read_findings(folder), recipe.split()
+    shown = Evaluation._from_dict(result | ({"ci95": None} if split == "dev" else {}))
     lines = [
         _side_by_side(examples(recipe.player), shutil.get_terminal_size().columns),
         "",
-        f"{SPLITS[recipe.split()]}: {recipe.describe(Evaluation._from_dict(result))}",
+        f"{SPLITS[split]}: {recipe.describe(shown)}",
         "",
         *remark.splitlines(),
+        *[SELECTED] * (split == "dev"),
         *([_outcome(findings.verdict)] if findings else []),
         f"Kept the weights of update {selected} of {steps}. Open {folder.report} to see how it learned.",
     ]
@@ -181,7 +183,7 @@ def _outcome(verdict: "Verdict") -> str:
     """The report's headline, with the figures behind it."""
     from playout.report.page import conclusion
 
-    form = ".1%" if verdict.percent else ".4g"
+    form = decimals(verdict.result.value, percent=True) if verdict.percent else ".4g"
     baseline = verdict.baseline
     against = f", against {baseline.value:{form}} ({baseline.label})" if baseline else ""
     return f"{conclusion(verdict)[0]}: {verdict.measure} {verdict.result.value:{form}}{against}."

@@ -1,6 +1,7 @@
 """The terminal: progress and notes on stderr, figures in words, and Ctrl-C between steps of work."""
 
 import logging
+import math
 import signal
 import sys
 import threading
@@ -74,6 +75,13 @@ def _lines(label: str, total: int) -> Advance:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def decimals(value: float, percent: bool = False) -> str:
+    """A format with three decimals, or one for a percentage; and more if `value` is too small to show."""
+    size = abs(value) * (100 if percent else 1)
+    zeros = -math.floor(math.log10(size)) if 1e-9 < size < 1 else 0
+    return f".{1 + zeros}%" if percent else f".{max(2 + zeros, 3)}f"
 
 
 def interval_words(interval: Sequence[float] | None, form: str) -> str:

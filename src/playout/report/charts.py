@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from xml.etree.ElementTree import Element
 
 from playout.errors import printable
+from playout.io.terminal import decimals
 from playout.trainer.findings import Board, Diagram, Estimate, Pair
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
@@ -58,7 +59,7 @@ def format_for(values: Iterable[float], percent: bool = False, *, signed: bool =
     """One way to write all of `values`, which gives the largest four digits."""
     top = max((abs(x) for x in values if math.isfinite(x)), default=0) or 1
     places = min(max(3 - math.floor(math.log10(top)), 0), 3 if top >= 0.1 else 9)
-    form = ".1%" if percent else f",.{places}f" if 1e-6 < top < 1e12 else ".3g"
+    form = decimals(top, percent) if percent else f",.{places}f" if 1e-6 < top < 1e12 else ".3g"
     return lambda x: f"{x:{'+' * signed}z{form}}".replace("-", "−")
 
 

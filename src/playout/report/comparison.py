@@ -169,7 +169,7 @@ def seeds_row(estimates: list[Estimate], label: str, look: str, note: str, perce
     if len({*values}) == 1:  # seeds that agree exactly leave the doubt that comes from the test data
         return Row(replace(estimates[0], label=label), look, note=note)
     interval = mean_interval(np.array(values))
-    if interval and percent and 0 <= min(values) <= max(values) <= 1:  # Student's may overshoot what can be
+    if interval and percent and 0 <= min(values) <= max(values) <= 1:  # it may overshoot what can be
         interval = max(interval[0], 0), min(interval[1], 1)
     return Row(Estimate(label, fmean(values), interval), look, values, note)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playout.core.intervals import mean_interval
-from playout.io.terminal import counted, interval_words
+from playout.io.terminal import counted, decimals, interval_words
 
 Figures = dict[str, NDArray[Any]]
 """`problem`, `return`, `length` and the domain's own figures, one value for each episode."""
@@ -41,10 +41,14 @@ class Evaluation:
         return self.metrics.get("success") == self.mean_return
 
     def __str__(self) -> str:
-        name, form = ("success", ".1%") if self._passes else ("mean return", ".5g")
+        name, form = (
+            ("success", decimals(self.mean_return, percent=True)) if self._passes else ("mean return", ".5g")
+        )
         interval = interval_words(self.ci95, form)
         others = {"mean_length": self.mean_length} | {k: v for k, v in self.metrics.items() if k != name}
-        details = ", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in others.items())
+        details = ", ".join(
+            f"{key.replace('_', ' ')} {value:{decimals(value)}}" for key, value in others.items()
+        )
         count = counted(self.episodes, "episode")
         return f"{name} {self.mean_return:{form}}{interval} over {count}\n{details}"
 

@@ -1,12 +1,11 @@
 """What a finished run found, as plain data: a verdict and some pictures.
 
-A job says what to show in these forms, and `report/` knows how to draw them. They are stored
+A recipe says what to show in these forms, and `report/` knows how to draw them. They are stored
 with the run, so a report needs no torch, no model and none of the user's code.
 """
 
-import math
 from collections.abc import Hashable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -27,6 +26,7 @@ SPLITS: dict[Split, str] = {
     "train": "On data that it trained on",
 }
 """How the cases behind a result relate to those that the run learned from, and the words for that."""
+SELECTED = "These cases chose the weights, so the result flatters them. Measure it on other cases."
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,6 @@ class Estimate:
     label: str
     value: float
     interval: Pair | None = None
-
-    def minus(self, other: "Estimate") -> "Estimate":
-        """The difference, with the interval that it has if the two are independent (Newcombe 1998)."""
-        gap, interval = self.value - other.value, None
-        if self.interval and other.interval:
-            below = math.hypot(self.value - self.interval[0], other.interval[1] - other.value)
-            above = math.hypot(self.interval[1] - self.value, other.value - other.interval[0])
-            interval = gap - below, gap + above
-        return Estimate("difference", gap, interval)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +54,13 @@ class Verdict:
     others: tuple[Estimate, ...] = ()
     """More to compare with, such as the optimum."""
     notes: tuple[str, ...] = ()
+
+    def on(self, split: Split) -> "Verdict":
+        """The best of many scores is partly luck, so cases that chose the weights give no estimate."""
+        if split != "dev":
+            return replace(self, split=split)
+        result = replace(self.result, interval=None)
+        return replace(self, split=split, result=result, gain=None, doubt=SELECTED)
 
 
 @dataclass(frozen=True)

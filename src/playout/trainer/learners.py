@@ -14,16 +14,17 @@ from playout.algorithms.grpo import GRPO
 from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.ppo import PPO, KLPenalty
 from playout.algorithms.q import QLearning
-from playout.core.batch import Batch, fingerprint, row_keys, take
+from playout.core.batch import Batch, count_rows, fingerprint, row_keys, take
 from playout.core.checks import check_setup
 from playout.core.choose import Choose, EpsilonGreedy, Greedy, Sample
 from playout.core.collectors import Replay, Rollouts
+from playout.core.intervals import gain_interval
 from playout.core.rollout import rollout
 from playout.core.types import Setup
 from playout.errors import InputError
 from playout.io.terminal import counted
 from playout.trainer.config import Q_LEARNERS, EvalConfig, LearnConfig, RunPlayConfig
-from playout.trainer.evaluation import Evaluation
+from playout.trainer.evaluation import Evaluation, Figures, summarize
 from playout.trainer.evolution import evolution
 from playout.trainer.findings import Estimate, Listing, Picture, Verdict, return_curves, split_of
 from playout.trainer.play import Player
@@ -31,6 +32,8 @@ from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, examples
 from playout.trainer.storage import copy_weights
 
 T = TypeVar("T")
+
+MOST_VALIDATION_EPISODES, _MOST_VALIDATION_STEPS = 1024, 20_000
 
 
 def configured(kind: type[T], config: object, *arguments: Any, **more: Any) -> T:
@@ -94,11 +97,13 @@ def rollout_recipe(
     played: Callable[[RunPlayConfig], Setup] | None = None,
     identities: Callable[[Batch], Iterable[Hashable]] = row_keys,
     case: str = "episode",
+    baseline: str = "untrained",
 ) -> Recipe:
     """Train the policy of `setup`, select it on the dev problems, and compare it with its untrained self.
 
     `choose` is how it acts when it is evaluated, `played` the setup for `sample` and `eval` if that
-    differs, `identities` what makes two problems the same, and `case` the word for an episode.
+    differs, `identities` what makes two problems the same, `case` the word for an episode, and
+    `baseline` the word for the untrained policy.
     """
     module = cast(nn.Module, setup._policy)
     stages = stages or [training(workspace, setup, lambda: learner_of(config, workspace, setup), choose)]
@@ -131,7 +136,7 @@ def rollout_recipe(
         evaluate=lambda request: player(request).evaluate(),
         player=player,
         split=lambda: split_of(*map(identities, (setup.train, setup.dev, setup.test))),
-        verdict=against_untrained(module, lambda: player(EvalConfig()).evaluate(), "untrained", case),
+        verdict=against_untrained(module, lambda: player(EvalConfig()).figures(), baseline, case),
         pictures=pictures,
     )
 
@@ -141,39 +146,51 @@ def training(
     setup: Setup,
     start: Callable[[], Learner],
     choose: Choose = Greedy(),
+    first: int | None = None,
 ) -> Stage:
-    """The stage that trains the policy of `setup`, and validates it on the dev problems."""
-    module = cast(nn.Module, setup._policy)
-    return Stage(
-        "training", module, workspace.config, start, lambda: workspace.validator(setup, choose).evaluate()
-    )
+    """The stage that trains the policy of `setup`. Validation starts on the `first` dev problems, or all."""
+
+    def most(found: Figures) -> int:
+        """Problems are played again only if that can end otherwise."""
+        rng, problems = workspace.backend.rng(0), count_rows(setup.dev)
+        before, few = rng.get_state(), take(setup.dev, torch.arange(min(problems, 2)))
+        rollout(setup.task, setup._policy, few, rng=rng, choose=choose)
+        affordable = min(MOST_VALIDATION_EPISODES, int(_MOST_VALIDATION_STEPS / found["length"].mean()))
+        return min(affordable, problems) if rng.get_state().equal(before) else affordable
+
+    def validate() -> Evaluation:
+        return workspace.validator(setup, choose, nsamples=first).validate(most)
+
+    return Stage("training", cast(nn.Module, setup._policy), workspace.config, start, validate)
 
 
 def against_untrained(
-    module: nn.Module, evaluate: Callable[[], Evaluation], label: str, case: str
+    module: nn.Module, play: Callable[[], Figures], label: str, case: str
 ) -> Callable[[Evaluation], Verdict]:
-    """A verdict whose baseline is what `evaluate` finds with the weights that `module` has now."""
-    untrained = (
-        None if any(map(is_lazy, module.parameters())) else copy_weights(module)
-    )  # a lazy layer has none
+    """A verdict whose baseline is what `play` finds with the weights that `module` has now."""
+    lazy = any(map(is_lazy, module.parameters()))  # such a layer has no weights yet
+    untrained = None if lazy else copy_weights(module)
 
     def verdict(result: Evaluation) -> Verdict:
-        ours, baseline, passes = Estimate("trained", result.mean_return, result.ci95), None, result._passes
-        if untrained is not None:
-            trained = copy_weights(module)
-            try:
-                module.load_state_dict(untrained)
-                found = evaluate()
-            finally:
-                module.load_state_dict(trained)
-            baseline, passes = Estimate(label, found.mean_return, found.ci95), passes and found._passes
-        return Verdict(
-            measure="success" if passes else "mean return",
-            percent=passes,
+        alone = Verdict(
+            measure="success" if result._passes else "mean return",
+            percent=result._passes,
             cases=counted(result.episodes, case),
-            result=ours,
-            baseline=baseline,
-            gain=baseline and ours.minus(baseline),
+            result=Estimate("trained", result.mean_return, result.ci95),
+        )
+        if untrained is None:
+            return alone
+        ours, trained = play(), copy_weights(module)
+        try:
+            module.load_state_dict(untrained)
+            baseline = summarize([theirs := play()])
+        finally:
+            module.load_state_dict(trained)
+        interval = gain_interval(ours["return"], theirs["return"], ours["problem"])
+        return replace(
+            alone if baseline._passes else replace(alone, measure="mean return", percent=False),
+            baseline=Estimate(label, baseline.mean_return, baseline.ci95),
+            gain=Estimate("difference", result.mean_return - baseline.mean_return, interval),
         )
 
     return verdict

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from playout.core.batch import count_rows, take
 from playout.core.choose import Choose, Greedy, Sample
 from playout.core.collectors import Rollout, Sampler
 from playout.core.episodes import best_attempts
+from playout.core.intervals import student_interval
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Setup
 from playout.errors import InputError
@@ -24,6 +25,8 @@ from playout.parallel.pool import Pool
 from playout.parallel.shards import write_shards
 from playout.trainer.config import PlayConfig
 from playout.trainer.evaluation import Evaluation, Figures, summarize, together
+
+_PRECISION = 0.05
 
 Result = TypeVar("Result")
 View = Callable[["Player", Episodes, torch.Tensor], Result]
@@ -78,6 +81,19 @@ class Player:
 
     def evaluate(self) -> Evaluation:
         return summarize(self._gather(_measure))
+
+    def validate(self, most: Callable[[Figures], int]) -> Evaluation:
+        """`evaluate`, with more episodes if it takes them to bring the standard error to 5% of the mean.
+
+        `most` says how many are affordable, given the first. The interval, for `stop_at`, is Student's.
+        """
+        found = self.figures()
+        returns, problems = found["return"], count_rows(self.setup.test)
+        wanted = returns.var() / max((_PRECISION * returns.mean()) ** 2, 1e-30)
+        if wanted > len(returns) and (count := int(min(wanted, most(found)))) > len(returns):
+            count -= count % problems if count > problems else 0  # so that each problem counts alike
+            found = replace(self, config=replace(self.config, nsamples=count)).figures()
+        return replace(summarize([found]), ci95=student_interval(found["return"], found["problem"]))
 
     def figures(self) -> Figures:
         return together(self._gather(_measure))

@@ -112,14 +112,10 @@ class Workspace:
         return recipe
 
     def validator(
-        self,
-        setup: Setup,
-        choose: Choose = Greedy(),
-        sampler: Sampler | None = None,
-        **options: Any,
+        self, setup: Setup, choose: Choose = Greedy(), sampler: Sampler | None = None, **options: Any
     ) -> Player:
-        """Plays the dev problems."""
-        config = replace(EvalConfig(seed=self.config.seed), **options)
+        """Plays the dev problems. Its draws are its own, so that no result repeats the luck that selected."""
+        config = replace(EvalConfig(**options), seed=derive_seed(self.config.seed, "validation"))
         return Player(replace(setup, test=setup.dev), config, self.backend, choose, sampler=sampler)
 
     def player(

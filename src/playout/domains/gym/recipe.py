@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ from playout.io.objects import import_module
 from playout.io.tables import read_table
 from playout.nn.mlp import MLPPolicy
 from playout.trainer.config import (
+    RunPlayConfig,
     resolved,
     with_defaults,
 )
 from playout.trainer.learners import (
+    MOST_VALIDATION_EPISODES,
+    learner_of,
     rollout_recipe,
+    training,
 )
 from playout.trainer.recipe import Recipe, Workspace
 
@@ -64,7 +69,17 @@ def recipe(config: GymConfig, workspace: Workspace) -> Recipe:
     setup = Setup(
         task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds, columns=columns
     )
-    return rollout_recipe(config, workspace, setup)
+    validated = replace(setup, dev=torch.arange(MOST_VALIDATION_EPISODES) + DEV_SEEDS.start)
+    stage = training(workspace, validated, lambda: learner_of(config, workspace, setup), first=len(DEV_SEEDS))
+
+    def played(request: RunPlayConfig) -> Setup:
+        """More episodes take more seeds, up to where the dev seeds begin."""
+        wanted = (
+            len(test) if request.nsamples is None else -(-request.nsamples // request.samples_per_problem)
+        )
+        return replace(setup, test=torch.arange(min(wanted or DEV_SEEDS.start, DEV_SEEDS.start)))
+
+    return rollout_recipe(config, workspace, setup, stages=[stage], played=played)
 
 
 def _arguments(config: GymConfig) -> dict[str, Any]:

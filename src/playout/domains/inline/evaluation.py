@@ -1,12 +1,11 @@
 """What a policy saves on the dev and test modules, and what the report shows of that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from playout.core.intervals import mean_interval
+from playout.core.intervals import gain_interval, mean_interval
 from playout.domains.inline.environment import InliningEnv
 from playout.domains.inline.modules import CompilePool, Corpus, Module
 from playout.domains.inline.network import Network
@@ -24,6 +23,7 @@ _TEXT = "Text is code, read-only data and unwind tables, as the size command cou
 def verdict(result: Evaluation) -> Verdict:
     found = result._as_dict()
     level, saved = found["level"], Estimate("policy", result.mean_return, result.ci95)
+    savings = _sizes(result).savings()
     totals = [f"{name} {_signed(_change(found, key))}" for key, name in METRICS.items() if key in found]
     notes = [f"All together, against {level}: {', '.join(totals)}."]
     notes += [f"{found['failed']:,} more failed to compile, and are left out."] * bool(found["failed"])
@@ -33,7 +33,7 @@ def verdict(result: Evaluation) -> Verdict:
         cases=counted(result.episodes, "module"),
         result=saved,
         baseline=Estimate(f"clang {level}", 0.0),
-        gain=saved,
+        gain=replace(saved, interval=gain_interval(savings, 0 * savings)),
         notes=tuple(notes),
     )
 
@@ -90,7 +90,7 @@ def dev_savings(env: InliningEnv, network: Network) -> Evaluation:
     saved = (before - after) / before.mean(0).clip(min=1)
     returns, decisions = saved[:, 0], float(np.mean([each.decisions for each in outcomes]))
     metrics = {"text_change": -float(saved[:, 1].mean()), "code_change": -float(saved[:, 2].mean())}
-    return Evaluation(len(returns), float(returns.mean()), _interval(returns), decisions, metrics)
+    return Evaluation(len(returns), float(returns.mean()), mean_interval(returns), decisions, metrics)
 
 
 def held_out(corpus: Corpus, split: Split) -> list[Module]:
@@ -111,14 +111,14 @@ def measure_savings(
     )
     savings, decisions = sizes.savings(), float(np.mean([row["decisions"] for row in sizes.modules]))
     return SizeEvaluation(
-        len(savings), float(savings.mean()), _interval(savings), decisions, sizes.totals(), **vars(sizes)
+        len(savings), float(savings.mean()), mean_interval(savings), decisions, sizes.totals(), **vars(sizes)
     )
 
 
 def describe(result: Evaluation) -> str:
+    return str(_sizes(result))
+
+
+def _sizes(result: Evaluation) -> Sizes:
     fields = result._as_dict()
-    return str(Sizes(fields["level"], fields["modules"], fields["projects"], fields["failed"]))
-
-
-def _interval(returns: NDArray[np.float64]) -> tuple[float, float] | None:
-    return mean_interval(returns) if returns.any() else (0.0, 0.0)
+    return Sizes(fields["level"], fields["modules"], fields["projects"], fields["failed"])

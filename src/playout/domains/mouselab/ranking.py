@@ -1,12 +1,13 @@
 """Models in order of how well they fit, for the terminal and the report. This needs no numba."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from playout.core.intervals import mean_interval
+from playout.core.intervals import gain_interval, mean_interval
 from playout.errors import InputError, brief
 from playout.io.tables import read_table, table_format
 from playout.io.terminal import counted
@@ -82,6 +83,8 @@ def _verdict(best: pl.DataFrame) -> Verdict:
         interval = mean_interval(values) if np.isfinite(values).all() else None
         return Estimate(label, float(values.mean()) if len(values) else math.nan, interval)
 
+    known = np.isfinite(found - chance)
+    interval = gain_interval(found[known], chance[known]) if np.isfinite(found).all() else None
     model, cases = best["model"][0], counted(int(best["decisions"].sum()), "decision")
     note = f"The model {model} has the lowest BIC. " + "Its likelihood is cross-validated. " * held_out
     note += "Means and intervals are over people." if "pid" in best else "Intervals need --per-person."
@@ -91,7 +94,8 @@ def _verdict(best: pl.DataFrame) -> Verdict:
         split="held out" if held_out else "train",
         result=estimate(model, found),
         baseline=estimate("random clicks", chance),
-        gain=estimate("difference", found - chance),
+        gain=replace(estimate("difference", found - chance), interval=interval) if held_out else None,
+        doubt="" if held_out else "A fitted model always does well on its own data. Test it with --folds.",
         notes=(note,),
     )
 

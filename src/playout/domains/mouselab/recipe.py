@@ -29,7 +29,7 @@ from playout.seeds import derive_seed
 from playout.trainer.config import EvalConfig, resolved
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.findings import Estimate, Picture, Verdict, return_curves
-from playout.trainer.learners import against_untrained, rollout_recipe
+from playout.trainer.learners import rollout_recipe
 from playout.trainer.recipe import Recipe, Workspace
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
@@ -98,11 +98,9 @@ def _planning(
     config: MouselabConfig, workspace: Workspace, setup: Setup, env: Env, choose: Choose, baseline: str
 ) -> Recipe:
     """The usual recipe, with exact values beside its result and trees in its report."""
-    plain = rollout_recipe(config, workspace, setup, choose=choose)
+    plain = rollout_recipe(config, workspace, setup, choose=choose, case="trial", baseline=baseline)
     rules = [round(cost, 9) for cost in (*env.costs, env.parent_surcharge, env.child_surcharge)]
     rules += [env.distance_cost, env.forward_only, env.term_belief, env.one_path]
-    quickly = partial(plain.evaluate, EvalConfig(batch_size=_PICTURED))
-    compared = against_untrained(plain.module, quickly, baseline, "trial")
 
     def evaluate(request: EvalConfig) -> Evaluation:
         result, exact = plain.evaluate(request), {}
@@ -115,7 +113,9 @@ def _planning(
 
     def verdict(result: Evaluation) -> Verdict:
         best = result.metrics.get("optimal_return")
-        return replace(compared(result), others=() if best is None else (Estimate("optimal, exactly", best),))
+        return replace(
+            plain.verdict(result), others=() if best is None else (Estimate("optimal, exactly", best),)
+        )
 
     def pictures(result: Evaluation) -> list[Picture]:
         played = workspace.player(setup, EvalConfig(nsamples=_PICTURED, batch_size=_PICTURED), choose).table()

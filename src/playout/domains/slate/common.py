@@ -23,6 +23,7 @@ from playout.errors import InputError
 from playout.seeds import derive_seed
 from playout.trainer.config import RunPlayConfig, with_defaults
 from playout.trainer.evaluation import Evaluation
+from playout.trainer.findings import Split
 from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace, examples
 
@@ -85,12 +86,18 @@ def reranker_recipe(
     """A recipe with its `own` fields. `source` says whose estimate leads a result."""
     unit = "clicks" if schema.top == 1 else f"in {schema.roles.click} values"
     best_of = getattr(workspace.config, "best_of", 1)
+
+    def split() -> Split:
+        stored = Dataset.load(workspace.folder.data)
+        seen = stored.share_seen(stored.part("test"))
+        return "train" if seen == 1 else "mixed" if seen else "held out"
+
     return Recipe(
         inputs=lambda: {"logged lists": dataset.digest(workspace.folder.data)},
         player=player,
         export=lambda: save_reranker(workspace.folder, schema, shape, networks, best_of),
         describe=lambda result: findings.in_words(result, source(result), unit),
-        split=lambda: "held out",
+        split=split,
         verdict=lambda result: findings.verdict(result, unit),
         pictures=lambda result: findings.pictures(result, unit, examples(player)),
         **own,

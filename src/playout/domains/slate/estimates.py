@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from playout.core.intervals import bootstrap_interval
+from playout.core.intervals import gain_interval, mean_interval, with_doubt
 from playout.core.types import Episodes
 from playout.domains.slate.config import SlateConfig
+from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests, lookup
 from playout.domains.slate.data.schema import Schema
 from playout.domains.slate.metrics import (
@@ -60,23 +61,26 @@ def estimate(
     evaluator: FrozenModel,
     requests: Requests,
     found: Figures,
-    held_out: Requests,
+    stored: Dataset,
 ) -> Evaluation:
-    """From what `measure` has `found` of the lists that were built for `requests`."""
+    """From what `measure` has `found` of the lists that were built for `requests`.
+
+    Of lists that training has seen, it leaves out whatever rests on the evaluator's not knowing their clicks.
+    """
     value, baseline = found["judged"], found["given"]
     figures = {"evaluator_claim": found["return"].mean(), "judge": value.mean(), "off_policy": False}
+    figures |= provenance(requests, stored)
     if requests.shown.all():  # these need logged responses
         figures["logged"] = found["clicks"].sum(1).mean()
+    if "logged" in figures and "trained_on" not in figures:
         if (requests.shown == requests.count).all() and (clicked := ~np.isnan(found["ndcg"])).any():
             figures |= {name: found[name][clicked].mean() for name in ("ndcg", "given_ndcg")}
         figures |= prediction_metrics(evaluator.model, schema, requests)
-    figures["fixed_positions"] = fixed_positions(held_out)
-    if "weights" in found:
+    figures["fixed_positions"] = fixed_positions(stored.part("test"))
+    if "weights" in found and "trained_on" not in figures:
         parts = found["weights"], found["clicks"], found["claims"]
         figures |= off_policy_estimates(*parts)
-        sound = figures["effective_sample_size"] >= _ENOUGH_MATCHES
-        sound &= _MEAN_WEIGHT[0] <= figures["mean_weight"] <= _MEAN_WEIGHT[1]
-        if config.headline == "off-policy" or (config.headline == "auto" and sound):
+        if config.headline == "off-policy" or (config.headline == "auto" and enough_matches(figures)):
             figures["off_policy"] = True
             value = doubly_robust(*parts)[:, None]
             baseline = found["clicks"].sum(1, keepdims=True)
@@ -102,17 +106,38 @@ def conclude(
     """`value` and `baseline` [B, M] are M opinions of each new list and of the list that it replaces."""
     gain = value - baseline
     lift: dict[str, float] = {"baseline": float(baseline.mean()), "lift": float(gain.mean())}
-    if bounds := bootstrap_interval(gain, query, seed=0):
+    if bounds := with_doubt(gain_interval(value.mean(1), baseline.mean(1), query), gain.mean(0)):
         lift |= {"lift_low": bounds[0], "lift_high": bounds[1]}
-    lift["lift_shown"] = bounds is not None and bounds[0] > 0 and not confounded(figures)
+    lift["lift_shown"] = bounds is not None and bounds[0] > 0 and not doubt(figures)
     known = {name: figure for name, figure in figures.items() if math.isfinite(figure)}
-    interval = bootstrap_interval(value, query, seed=0)
+    interval = with_doubt(mean_interval(value.mean(1), query), value.mean(0))
     return Evaluation(len(value), float(value.mean()), interval, float(lengths.mean()), lift | known)
 
 
-def confounded(figures: Mapping[str, float]) -> bool:
-    """Whether the verdict is a model's, from a log that cannot tell a good item from a good position."""
-    return figures.get("fixed_positions", 0) > _FIXED and not figures.get("off_policy")
+def enough_matches(figures: Mapping[str, float]) -> bool:
+    """Whether the logged lists are like enough to the new ones for an off-policy estimate."""
+    enough = figures.get("effective_sample_size", 0) >= _ENOUGH_MATCHES
+    return enough and _MEAN_WEIGHT[0] <= figures["mean_weight"] <= _MEAN_WEIGHT[1]
+
+
+def doubt(figures: Mapping[str, float]) -> str:
+    """Why these figures cannot show a lift, if they cannot."""
+    if share := figures.get("trained_on"):
+        return f"Training has seen {share:.0%} of these lists, so they cannot show a lift. Use other lists."
+    if figures.get("off_policy"):
+        few = "Too few logged lists match the new ones for an off-policy estimate to show a lift."
+        return "" if enough_matches(figures) else few
+    if (fixed := figures.get("fixed_positions", 0)) > _FIXED:
+        return (
+            f"The log keeps its items in place ({fixed:.0%} of the time), so no model can tell a good item "
+            "from a good position. Shuffle some lists, and train again."
+        )
+    return ""
+
+
+def provenance(requests: Requests, stored: Dataset) -> dict[str, float]:
+    """`trained_on`, the share of `requests` that are training or dev lists, if any are."""
+    return {"trained_on": share} if (share := stored.share_seen(requests)) else {}
 
 
 def fixed_positions(held_out: Requests) -> float:

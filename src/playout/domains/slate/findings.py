@@ -5,8 +5,8 @@ Above all, they set what its training model claims beside what is judged.
 
 from collections.abc import Iterator
 
-from playout.domains.slate.estimates import confounded
-from playout.io.terminal import counted, interval_words
+from playout.domains.slate.estimates import doubt, enough_matches
+from playout.io.terminal import counted, decimals, interval_words
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
 
@@ -21,53 +21,47 @@ _FIGURES = {
     "evaluator_claim": "The training evaluator claims",
     "simulator_claim": "The training simulator claims",
     "judge": "The judge says",
+    "effective_sample_size": "Effective sample size",
+}
+_OFF_POLICY = {
     "ips": "Off policy: IPS",
     "snips": "Off policy: self-normalised",
     "cascade_ips": "Off policy: cascade IPS",
     "cascade_snips": "Off policy: cascade self-normalised",
     "doubly_robust": "Off policy: doubly robust",
-    "effective_sample_size": "Effective sample size",
 }
 
 _CLAIMS = {"evaluator_claim": "evaluator", "simulator_claim": "simulator"}
 _PAIRED = "The difference is taken list by list, so its interval can be narrower than the result's."
-_IN_PLACE = (
-    "The log keeps its items in place, so no model can tell a good item from a good position. "
-    "Shuffle some lists, and train again."
-)
 
 
 def in_words(result: Evaluation, source: str, unit: str) -> str:
     """`source` is whose estimate leads, and `unit` what a list earns."""
-    found = result.metrics
-    interval = interval_words(result.ci95, ".3f")
+    found, form = result.metrics, decimals(result.mean_return)
     verdict = "No lift can be shown."
     if found["lift_shown"]:
-        share = f" ({found['lift'] / found['baseline']:+.0%})" if found["baseline"] > 0 else ""
-        verdict = f"That is a lift of {found['lift']:.3f}{share}."
-    lines = [f"{result.mean_return:.3f} {unit} a list{interval}, by {source}. {verdict}"]
-    lines += [f"  {label:<37}{text}" for label, text in _details(result)]
-    if confounded(found):
-        lines.append(
-            f"The log keeps its items in place ({found['fixed_positions']:.0%} of the time), so no "
-            "model can tell a good item from a good position. Shuffle some lists, and train again."
-        )
-    if "effective_sample_size" in found and not found["off_policy"]:
-        lines.append(
-            "The off-policy estimates rest on the logged lists that match the new ones, and do not lead."
-        )
+        share = found["lift"] / found["baseline"] if found["baseline"] > 0 else None
+        relative = "" if share is None else f" ({share:+{decimals(share, percent=True)}})"
+        verdict = f"That is a lift of {found['lift']:{decimals(found['lift'])}}{relative}."
+    interval = interval_words(result.ci95, form)
+    lines = [f"{result.mean_return:{form}} {unit} a list{interval}, by {source}. {verdict}"]
+    lines += [f"  {label:<37}{text}" for label, text in _details(result, form)]
+    lines += filter(None, [doubt(found)])
+    if "effective_sample_size" in found and not (found["off_policy"] or enough_matches(found)):
+        lines.append("Too few logged lists match the new ones for an off-policy estimate.")
     return "\n".join(lines)
 
 
-def _details(result: Evaluation) -> Iterator[tuple[str, str]]:
+def _details(result: Evaluation, form: str) -> Iterator[tuple[str, str]]:
     found = result.metrics
     yield "Lists", f"{result.episodes:,}"
-    yield "The given order, by the same measure", f"{found['baseline']:.3f}"
-    interval = f" ({found['lift_low']:+.3f} to {found['lift_high']:+.3f})" if "lift_low" in found else ""
-    yield "Difference", f"{found['lift']:+.3f}{interval}"
-    for name, label in _FIGURES.items():
+    yield "The given order, by the same measure", f"{found['baseline']:{form}}"
+    if not doubt(found):
+        ends = " to ".join(f"{end:+{form}}" for end in estimate_in(found, "lift").interval or ())
+        yield "Difference", f"{found['lift']:+{form}}" + f" ({ends})" * bool(ends)
+    for name, label in (_FIGURES | (_OFF_POLICY if enough_matches(found) else {})).items():
         if name in found and (name != "judge" or found["off_policy"]):
-            yield label, f"{found[name]:,.3f}"
+            yield label, f"{found[name]:,{'.0f' if name == 'effective_sample_size' else form}}"
     if "ndcg" in found:
         yield "NDCG on the logged responses", f"{found['ndcg']:.4f} (given order {found['given_ndcg']:.4f})"
     for name, label in _PREDICTION.items():
@@ -83,8 +77,8 @@ def verdict(result: Evaluation, unit: str) -> Verdict:
         cases=counted(result.episodes, "list"),
         result=Estimate("re-ranked", result.mean_return, result.ci95),
         baseline=Estimate("given order", found["baseline"]),
-        gain=estimate_in(found, "lift"),
-        doubt=_IN_PLACE * confounded(found),
+        gain=None if doubt(found) else estimate_in(found, "lift"),
+        doubt=doubt(found),
         notes=(f"These are estimates, from {_source(result)}. {_PAIRED}",),
     )
 

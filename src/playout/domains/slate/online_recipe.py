@@ -17,7 +17,7 @@ from playout.domains.slate.common import reranker_recipe, setup_of, store_log, w
 from playout.domains.slate.config import SlateOnlineConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests
-from playout.domains.slate.estimates import conclude, fixed_positions
+from playout.domains.slate.estimates import conclude, fixed_positions, provenance
 from playout.domains.slate.learners import ResponseFit, optimizer_for, rl_scalars
 from playout.domains.slate.models.clicks import Architecture, ClickModel, FrozenModel
 from playout.domains.slate.models.generator import Shape, make_networks
@@ -130,6 +130,7 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
         found = (served := player(request)).figures()
         figures = {"simulator_claim": float(found["claim"].mean())} if other else {}
         figures |= {"fixed_positions": fixed_positions(test)} if other else {}
+        figures |= provenance(served.setup.test, stored) if other or config.from_logs else {}
         query = served.setup.test.query.numpy()[found["problem"]]
         return conclude(found["judged"], found["given"], query, found["length"], figures)
 

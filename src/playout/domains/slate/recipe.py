@@ -113,7 +113,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
     def evaluate(request: EvalConfig) -> Evaluation:
         served = player(request if request.best_of > 1 else replace(request, best_of=config.best_of or 1))
         require_propensities(config, served.setup.test, request.problems or config.log)
-        return estimate(config, schema, evaluator, served.setup.test, served.figures(), test)
+        return estimate(config, schema, evaluator, served.setup.test, served.figures(), stored)
 
     def start() -> Learner:
         return learner_for(config, workspace, to_learn(), logging_policy)

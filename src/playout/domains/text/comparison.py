@@ -16,6 +16,7 @@ from playout.domains.text.task import written
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig
 from playout.trainer.evaluation import Evaluation
+from playout.trainer.learners import MOST_VALIDATION_EPISODES
 from playout.trainer.play import Player
 from playout.trainer.recipe import Workspace
 
@@ -46,11 +47,13 @@ class Comparison:
         if urls:  # then it is `rollout` that shares the work among the ranks
             workspace = replace(workspace, backend=workspace.backend.alone())
         setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
-        request = self._bounded(
-            EvalConfig(seed=self.config.seed, nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES))
+        request = self._bounded(EvalConfig(nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES)))
+        trained = (
+            self.config.eval_every * (self.config.batch_size or 1) * (self.config.samples_per_problem or 1)
         )
         with self.tuned.whole_reference():
-            found = workspace.validator(setup, self.choose, lambda: rollout, **vars(request)).evaluate()
+            player = workspace.validator(setup, self.choose, lambda: rollout, **vars(request))
+            found = player.validate(lambda first: min(trained // 4, MOST_VALIDATION_EPISODES))
         cost = (self.config.kl_coef or 0) * max(found.metrics["kl"] - (self.config.kl_target or 0), 0)
         interval = found.ci95 and (found.ci95[0] - cost, found.ci95[1] - cost)
         metrics = {"reward": found.mean_return, "kl": found.metrics["kl"]}

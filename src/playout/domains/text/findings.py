@@ -81,21 +81,29 @@ def _scored(sample: dict[str, Any]) -> str:
     return f"{response}\n[reward {sample['reward']:z.3f}]"
 
 
-def reward_verdict(result: Evaluation, by_length: Evaluation) -> Verdict:
+def reward_verdict(
+    kind: Kind, labels: Sequence[Label], rewards: Tensor, trained_on: Sequence[Label]
+) -> Verdict:
     """The baseline is length alone, or chance if that does better."""
-    chooses = "accuracy" in result.metrics
-    ours = Estimate("reward model", result.mean_return, result.ci95)
-    rivals = [Estimate("length alone", by_length.mean_return, by_length.ci95)]
-    chance = result.metrics.get("chance", 0.0)
-    rivals.insert(chance <= by_length.mean_return, Estimate("chance", chance, (chance, chance)))
+
+    def estimate(label: str, opinions: Tensor) -> Estimate:
+        found = reward_metrics.agreement(kind, labels, opinions, trained_on)
+        return Estimate(label, found.mean_return, None if label == "chance" else found.ci95)
+
+    lengths = reward_metrics.by_length(kind, labels, trained_on)
+    rivals = {"length alone": lengths, "chance": 0 * lengths}
+    ours, chooses, seen = estimate("reward model", rewards), kind == "best", labels == trained_on
+    best, other = sorted((estimate(*rival) for rival in rivals.items()), key=lambda rival: -rival.value)
+    interval = reward_metrics.lead(kind, labels, rewards, rivals[best.label])
     return Verdict(
         measure="accuracy" if chooses else "Pearson's r",
         percent=chooses,
-        cases=counted(result.episodes, "label"),
+        cases=counted(len(labels), "label"),
         result=ours,
-        baseline=rivals[0],
-        gain=ours.minus(rivals[0]),
-        others=(rivals[1],),
+        baseline=best,
+        gain=None if seen else Estimate("difference", ours.value - best.value, interval),
+        doubt="A fitted model always does well on its own labels. Test it on others." * seen,
+        others=(other,),
     )
 
 
@@ -129,7 +137,7 @@ def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> lis
         top.indices[:, 0].tolist(),
     )
     bars = [
-        Estimate(name, float(hits[part].mean()), mean_interval(hits[part], part))
+        Estimate(name, float(hits[part].mean()), mean_interval(hits[part], within=(0, 1)))
         for name, part in zip(_MARGINS, np.array_split(order, len(_MARGINS)), strict=True)
         if len(part)
     ]

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from playout.core.intervals import mean_interval
-from playout.io.terminal import counted, interval_words
+from playout.core.intervals import gain_interval, mean_interval
+from playout.io.terminal import counted, decimals, interval_words
 from playout.trainer.evaluation import Evaluation
 from playout.trainer.findings import estimate_in
 
@@ -39,9 +39,9 @@ def compare(tuned: pl.DataFrame, initial: pl.DataFrame) -> Evaluation:
     metrics = ours | {f"initial_{name}": value for name, value in _figures(initial).items()}
     for column, name in (("reward", "gain"), ("judge", "judge_gain")):
         if column in tuned:
-            gains = (tuned[column] - initial[column]).to_numpy()
-            metrics[name] = float(gains.mean())
-            if interval := mean_interval(gains, problem):
+            after, before = tuned[column].to_numpy(), initial[column].to_numpy()
+            metrics[name] = float((after - before).mean())
+            if interval := gain_interval(after, before, problem):
                 metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
     interval = mean_interval(tuned["reward"].to_numpy(), problem)
     return Evaluation(len(tuned), ours["reward"], interval, ours["length"], metrics)
@@ -74,10 +74,14 @@ def in_words(result: Evaluation) -> str:
     found = result.metrics
 
     def gain(name: str) -> str:
-        return f"{found[name]:+.3f}{interval_words(estimate_in(found, name).interval, '+.3f')}"
+        interval = estimate_in(found, name).interval
+        form = "+" + decimals(max(map(abs, interval or [found[name]])))
+        return f"{found[name]:{form}}{interval_words(interval, form)}"
 
     count = counted(result.episodes, "response")
-    lines = [f"reward {result.mean_return:.3f}, a gain of {gain('gain')} over {count}"]
+    lines = [
+        f"reward {result.mean_return:{decimals(result.mean_return)}}, a gain of {gain('gain')} over {count}"
+    ]
     lines += [f"the judge finds a gain of {gain('judge_gain')}"] if "judge" in found else []
     lines.append(f"{'':36}{'tuned':>8}{'initial':>9}")
     lines += [f"{label:36}{tuned:>8}{initial:>9}" for label, tuned, initial in compared(result)]

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from playout.core.intervals import mean_interval
+from playout.core.intervals import (
+    Interval,
+    correlation_gain_interval,
+    correlation_interval,
+    gain_interval,
+    mean_interval,
+    pearson,
+)
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.io.terminal import counted, interval_words
@@ -34,16 +40,21 @@ def agreement(
     baseline = _figure(kind, labels, by_length(kind, labels, trained_on))
     figure, loss = _figure(kind, labels, rewards), float(losses(kind, labels, rewards).mean())
     if kind == "best":
-        prompts = np.unique(
-            [plain(label.prompt) or str(n) for n, label in enumerate(labels)], return_inverse=True
-        )
-        interval = mean_interval(hits(labels, rewards), prompts[1])
+        interval = mean_interval(hits(labels, rewards), _prompts(labels), within=(0, 1))
         chance = float(np.mean([1 / len(label.responses) for label in labels]))
         metrics = {"accuracy": figure, "length_accuracy": baseline, "chance": chance, "loss": loss}
     else:
-        interval = _fisher_interval(figure, len(labels))
+        interval = correlation_interval(*_pairs(kind, labels, rewards), _prompts(labels))
         metrics = {"pearson": figure, "length_pearson": baseline, "loss": loss}
     return Evaluation(len(labels), figure, interval, float(_lengths(labels).mean()), metrics)
+
+
+def lead(kind: Kind, labels: Sequence[Label], ours: Tensor, theirs: Tensor) -> Interval | None:
+    """For how much better one set of rewards agrees with the labels than another."""
+    ours, prompts = ours.cpu().double(), _prompts(labels)
+    if kind == "best":
+        return gain_interval(hits(labels, ours), hits(labels, theirs), prompts, within=(0, 1))
+    return correlation_gain_interval(_pairs(kind, labels, ours)[0], *_pairs(kind, labels, theirs), prompts)
 
 
 def by_length(kind: Kind, labels: Sequence[Label], trained_on: Sequence[Label]) -> Tensor:
@@ -89,12 +100,13 @@ def hits(labels: Sequence[Label], rewards: Tensor) -> Values:
 def _figure(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> float:
     if kind == "best":
         return float(hits(labels, rewards).mean())
-    pair = np.array([predicted(kind, by_label(labels, rewards)).numpy(), [label.value for label in labels]])
-    return float(np.corrcoef(pair)[0, 1]) if np.ptp(pair, axis=1).all() else 0.0
+    return pearson(*_pairs(kind, labels, rewards))
 
 
-def _fisher_interval(r: float, count: int) -> tuple[float, float] | None:
-    if count < 4:
-        return None
-    centre, half = np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12)), ndtri(0.975) / (count - 3) ** 0.5
-    return float(np.tanh(centre - half)), float(np.tanh(centre + half))
+def _pairs(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> tuple[Values, Values]:
+    return predicted(kind, by_label(labels, rewards)).numpy(), np.array([x.value for x in labels], float)
+
+
+def _prompts(labels: Sequence[Label]) -> NDArray[np.int64]:
+    """A number for each label's prompt. Labels with no prompt are unrelated."""
+    return np.unique([plain(x.prompt) or str(n) for n, x in enumerate(labels)], return_inverse=True)[1]

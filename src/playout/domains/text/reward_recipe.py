@@ -19,7 +19,7 @@ from playout.domains.text.config import RewardConfig, TextSampleConfig
 from playout.domains.text.labels import Kind, Label, Labels, read_labels, write_labels
 from playout.domains.text.models import Pretrained, lasting, weights_hash
 from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
-from playout.domains.text.reward_metrics import agreement, by_length, in_words, losses
+from playout.domains.text.reward_metrics import agreement, in_words, losses
 from playout.domains.text.reward_model import RewardModel
 from playout.domains.text.sampling import make_player
 from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
@@ -31,7 +31,7 @@ from playout.trainer.config import (
     with_defaults,
 )
 from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Verdict, split_of
+from playout.trainer.findings import split_of
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 
 log = logger(__name__)
@@ -159,9 +159,6 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
         labels = "".join(file_hash(workspace.folder.data / f"{name}.jsonl") for name in ("train", "dev"))
         return {"labels": labels, "model's weights": weights_hash(model.trunk)}
 
-    def verdict(result: Evaluation) -> Verdict:
-        return findings.reward_verdict(result, agreement(kind, test, by_length(kind, test, train), train))
-
     return Recipe(
         stages=[Stage("training", model, config, start, validate)],
         inputs=inputs,
@@ -170,7 +167,7 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
         split=lambda: split_of(
             *([(plain(x.prompt), *x.responses) for x in part] for part in (train, dev, test))
         ),
-        verdict=verdict,
+        verdict=lambda result: findings.reward_verdict(kind, test, _predict(model, test), train),
         pictures=lambda result: findings.reward_pictures(
             kind, test[:_AT_ONCE], _predict(model, test[:_AT_ONCE])
         ),

@@ -28,6 +28,7 @@ logger = terminal.logger(__name__)
 
 SPLITS = ("train", "dev", "test")
 _TENSORS, _NAMES = "log.safetensors", "lists.parquet"
+_TEST_PREFIX = "test/"
 _DEV_SHARES, _DEV_LISTS = (0.05, 0.15), 1000  # the dev lists are this many, within these shares
 
 
@@ -40,6 +41,16 @@ class Dataset:
 
     def part(self, name: str) -> Requests:
         return take(self.requests, (self.split == SPLITS.index(name)).nonzero()[:, 0])
+
+    def share_seen(self, requests: Requests) -> float:
+        """The share of `requests` that have the id, the items and the responses of a training or dev list.
+
+        Two logs may number their lists alike. So if most lists with a known id differ, none is counted.
+        """
+        seen = _contents(take(self.requests, (self.split != SPLITS.index("test")).nonzero()[:, 0]))
+        both = _contents(requests).join(seen, on="list", suffix="_seen")
+        same = len(both.filter(pl.col("content") == pl.col("content_seen")))
+        return min(same / len(requests), 1) if 2 * same > len(both) else 0.0
 
     def save(self, folder: Path) -> None:
         pool = self.requests.pool
@@ -63,6 +74,16 @@ class Dataset:
         return cls(
             Schema.from_json(state["schema"]), Requests(**state["requests"] | {"pool": pool}), state["split"]
         )
+
+
+def _contents(requests: Requests) -> pl.DataFrame:
+    """A hash of each list's items with their responses, in any order."""
+    pool, count = requests.pool, requests.count.numpy()
+    assert pool.names is not None
+    rows = requests.start.numpy().repeat(count) + places_within(count)
+    events = pool.names[rows].with_columns(click=pool.clicks.numpy()[rows])
+    found = events.group_by("list").agg(content=(pl.struct("item", "click").hash() // 2**24).sum())
+    return found.with_columns(pl.col("list").str.strip_prefix(_TEST_PREFIX))
 
 
 def exists(folder: Path) -> bool:
@@ -122,7 +143,7 @@ def _with_test_log(log: Log, config: LogConfig) -> Log:
     )
     held = test.events.with_columns(held=True)
     if held["list"].is_in(events["list"].implode()).any():  # both files number their lists from the start
-        held = held.with_columns(list="test/" + pl.col("list"))
+        held = held.with_columns(list=_TEST_PREFIX + pl.col("list"))
     features = pl.concat([log.features, test.features], how="diagonal")
     return replace(log, events=pl.concat([events, held]), features=features)
 
