@@ -3,12 +3,18 @@
 import importlib.util
 import re
 import reprlib
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _EXHAUSTED = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
+_LIBRARIES = ("<", sysconfig.get_path("stdlib"), str(Path(__file__).parent))
+
+FAILURES = (Exception, SystemExit)
+"""What a call to a user's code should catch."""
 
 
 class PlayoutError(Exception):
@@ -52,10 +58,23 @@ def brief(value: object) -> str:
 def describe(error: BaseException) -> str:
     """Someone else's exception in one line: its type, its message and the line of theirs that raised it."""
     message = " ".join(str(error).split())
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    theirs = [f for f in frames if "site-packages" not in f.filename and not f.filename.startswith("<")]
-    where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {message}{where}"
+    where = their_line(traceback.extract_tb(error.__traceback__)[1:])
+    return f"{type(error).__name__}{': ' * bool(message)}{message}{where}"
+
+
+def their_line(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost place that is in no library, in brackets."""
+    theirs = [x for x in frames if not x.filename.startswith(_LIBRARIES) and "-packages" not in x.filename]
+    return f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+
+
+@contextmanager
+def no_quiet_end() -> Iterator[None]:
+    """A user's code that exits, or loses a pipe, has failed. Left alone, either could end in status 0."""
+    try:
+        yield
+    except (SystemExit, BrokenPipeError) as error:
+        raise RewardError(f"the task's code raised {describe(error)}") from error
 
 
 @contextmanager

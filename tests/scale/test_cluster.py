@@ -94,6 +94,11 @@ def test_a_scheduler_named_by_a_file_is_not_contacted_on_its_word(cli):
     assert json.loads(cli("resume", "run", "--trust-code", "--steps", 2, "--json").out)["steps"] == 2
 
 
+def test_tls_without_certificates_says_what_to_set():
+    with pytest.raises(InputError, match="needs TLS certificates"):
+        list(Pool(max, scheduler="tls://127.0.0.1:1").once(range(3), seed=0))
+
+
 def test_a_scheduler_that_does_not_answer_is_named():
     import dask
 

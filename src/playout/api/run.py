@@ -1,6 +1,7 @@
 """A trained policy, opened from its run folder."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -175,7 +176,7 @@ def stored_config(folder: RunFolder, code: str | Sequence[str], trust_code: bool
     if given and len(given) != len(named):
         raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
     if named and not given and not trust_code:
-        flags = " ".join(f"--code {name}" for name in named.values())
+        flags = " ".join(f"--code {shlex.quote(name)}" for name in named.values())
         raise InputError(
             f"{folder.path} needs the Python code {' '.join(named.values())}, and opening a run runs no code "
             f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."

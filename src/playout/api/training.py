@@ -1,7 +1,6 @@
 """Starting a run and going on with one. Under torchrun every rank trains, and the leader alone writes."""
 
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 from playout.api.run import Run, opened, stored_config, workspace_of
 from playout.core.backend import join_ranks, limited_threads
 from playout.domains.registry import domain_of, find_domain
-from playout.errors import InputError, PlayoutError, UnavailableError, describe
+from playout.errors import InputError, PlayoutError, UnavailableError, describe, no_quiet_end
 from playout.io.files import exclusive
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
 from playout.io.settings import checked
@@ -136,20 +135,16 @@ def _finished(workspace: Workspace, recipe: Recipe) -> Run:
 def _noting_a_stop(workspace: Workspace) -> Iterator[None]:
     folder, leads = workspace.folder, workspace.backend.ranks.leads
     try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
+        with no_quiet_end():
+            yield
+    except BaseException as error:
         with suppress(OSError):  # as when a full disk is what went wrong
             if leads and folder.read()["status"] == "running":
                 message = str(error) if isinstance(error, PlayoutError) else describe(error)
                 failed = not isinstance(error, KeyboardInterrupt)
                 folder.update(status="failed" if failed else "interrupted", error=message if failed else None)
         if leads and isinstance(error, KeyboardInterrupt | OSError | UnavailableError):
-            command = [
-                "playout",
-                "resume",
-                str(folder.path),
-                *["--trust-code"] * bool(workspace.config._code()),
-                *[word for url in getattr(workspace.config, "server", ()) for word in ("--server", url)],
-            ]
-            log.warning("stopped; go on with: %s", shlex.join(command))
+            flags = ["--trust-code"] * bool(workspace.config._code())
+            flags += [word for url in getattr(workspace.config, "server", ()) for word in ("--server", url)]
+            log.warning("stopped; go on with: %s", folder.command("resume", *flags))
         raise

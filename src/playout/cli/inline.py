@@ -1,12 +1,11 @@
 """The inline commands."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from playout.cli.parsing import Command, Options
 from playout.domains.inline.config import CorpusConfig, TuneConfig
-from playout.io.terminal import counted
+from playout.io.terminal import counted, shell_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ def _corpus(config: CorpusConfig, options: _Corpus) -> None:
             projects = ", ".join(dict.fromkeys(row["project"] for row in part))
             figures = f"{len(part):,} of them, {counted(decisions, 'decision')}, {text:,} bytes of text"
             lines.append(f"  {split:<6}{figures} ({projects})")
-    lines.append(f"To train a policy on them, run: playout inline train {shlex.quote(str(options.out))}")
+    lines.append(f"To train a policy on them, run: playout inline train {shell_path(options.out)}")
     options.show({"out": str(options.out), "clang": corpus.version, "modules": rows}, "\n".join(lines))
 
 
@@ -41,7 +40,7 @@ def _tune(config: TuneConfig, options: _Tune) -> None:
     from playout.domains.inline.autotuner import autotune
 
     sizes = autotune(config, options.out, show_progress=True)
-    use = f"To build with these decisions, set PLAYOUT_POLICY={shlex.quote(str(options.out.absolute()))}"
+    use = f"To build with these decisions, set PLAYOUT_POLICY={shell_path(options.out.absolute())}"
     options.show({"out": str(options.out), **vars(sizes), **sizes.totals()}, f"Tuned: {sizes}\n{use}")
 
 

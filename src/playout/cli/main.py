@@ -4,6 +4,7 @@ import difflib
 import io
 import logging
 import os
+import select
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -13,7 +14,7 @@ from typing import Any
 
 from playout.cli.commands import COMMANDS
 from playout.cli.parsing import Command, check_inputs, parse
-from playout.errors import InputError, PlayoutError, printable
+from playout.errors import InputError, PlayoutError, describe, printable
 from playout.io.version import __version__
 from playout.parallel.ranks import LeaderError, launched_rank
 
@@ -33,17 +34,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has had enough, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     except (PlayoutError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_gone():  # as with `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         if not isinstance(error.__cause__, LeaderError):
             _say(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     finally:
         logger.removeHandler(notes)
     return 0
+
+
+def _reader_has_gone() -> bool:
+    (stdout := select.poll()).register(1, select.POLLERR)
+    return bool(stdout.poll(0))
 
 
 def _say(message: str) -> None:
@@ -72,7 +79,11 @@ def _dispatch(arguments: list[str]) -> None:
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
-            _run(command, *parse(name, command, arguments[len(words) :]))
+            config, options = parse(name, command, arguments[len(words) :])
+            try:
+                _run(command, config, options)
+            except SystemExit as error:
+                raise PlayoutError(f"the task's code raised {describe(error)}") from error
             return
     group = [name for name in COMMANDS if arguments and name.startswith(f"{arguments[0]} ")]
     rest = arguments[bool(group) :]

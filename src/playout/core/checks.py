@@ -15,7 +15,7 @@ from playout.core.batch import Batch, count_rows, has_rows, leaves, map_leaves, 
 from playout.core.choose import Forced, Sample
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Output, Policy, Scores, Step, Task
-from playout.errors import InputError, PlayoutError, brief, describe
+from playout.errors import FAILURES, InputError, PlayoutError, brief, describe
 from playout.io.terminal import logger
 
 log = logger(__name__)
@@ -290,7 +290,7 @@ def _call(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(*arguments)
     except PlayoutError:
         raise
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(f"{name} raised {describe(error)}") from error
 
 

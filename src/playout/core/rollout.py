@@ -9,7 +9,7 @@ from torch import Tensor
 from playout.core.batch import Batch, count_rows, map_leaves, select_rows, take, to_device
 from playout.core.choose import Choose, Sample, Turn
 from playout.core.types import Episodes, Policy, Reward, Step, Task
-from playout.errors import InputError, NonFiniteError
+from playout.errors import InputError, NonFiniteError, no_quiet_end
 
 
 class _Record(NamedTuple):
@@ -25,6 +25,7 @@ class _Record(NamedTuple):
 
 
 @torch.no_grad()
+@no_quiet_end()
 def rollout(
     task: Task,
     policy: Policy,
@@ -95,6 +96,7 @@ def rollout(
     return rewarded(_assemble(records, problems, problem, truncated, bootstrap, choose.temperature), reward)
 
 
+@no_quiet_end()
 def rewarded(episodes: Episodes, reward: Reward | None) -> Episodes:
     """With what `reward` gives them added. All their rewards must be finite."""
     if reward is not None:

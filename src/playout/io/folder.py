@@ -8,6 +8,7 @@ import math
 import os
 import platform
 import secrets
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from playout.io.files import (
     writing_to,
 )
 from playout.io.settings import C, read_config, to_toml
+from playout.io.terminal import shell_path
 from playout.io.version import __version__
 from playout.seeds import derive_seed
 
@@ -78,6 +80,10 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    def command(self, verb: str, *flags: str) -> str:
+        """A command on this run, as it can be pasted into a shell."""
+        return " ".join(["playout", verb, shell_path(self.path), *map(shlex.quote, flags)])
 
     def phase(self, name: str) -> "RunFolder":
         """Where training that comes before the run's own keeps its checkpoints, metrics and weights."""
@@ -195,7 +201,9 @@ def publish_numbered(draft: RunFolder, label: str) -> RunFolder:
 
 def _refuse_if_taken(path: Path) -> None:
     if RunFolder(path).manifest.exists():
-        raise InputError(f"{path} already holds a run. Choose another --out, or: playout resume {path}")
+        raise InputError(
+            f"{path} already holds a run. Choose another --out, or: {RunFolder(path).command('resume')}"
+        )
     if path.is_file() or any(not entry.name.startswith((_DRAFT, LOCK)) for entry in path.glob("*")):
         raise InputError(f"{path} exists and is not an empty folder. Choose another --out.")
 

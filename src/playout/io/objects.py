@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from playout.errors import InputError, describe
+from playout.errors import FAILURES, InputError, describe
 
 
 def names_object(spec: str) -> bool:
@@ -36,7 +36,7 @@ def import_module(source: str) -> ModuleType:
         sys.path.append(home)  # last, so that a user's file never shadows a library
     try:
         return _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(f"cannot import {source}: {describe(error)}") from error
 
 

@@ -2,12 +2,14 @@
 
 import logging
 import math
+import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 from playout.errors import printable
@@ -71,6 +73,11 @@ def _lines(label: str, total: int) -> Advance:
             print(printable(f"{label} {done}/{total}  {status}".rstrip()), file=sys.stderr, flush=True)
 
     return advance
+
+
+def shell_path(path: Path) -> str:
+    """Quoted for a shell, and not to be taken for a flag."""
+    return shlex.quote("./" * str(path).startswith("-") + str(path))
 
 
 def counted(count: int, noun: str) -> str:

@@ -53,6 +53,11 @@ class Cluster:
             self.client = distributed.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+        except TypeError:  # which is how Dask says that it has no certificates
+            raise InputError(
+                f"{address} needs TLS certificates. Name them in Dask's settings: "
+                "distributed.comm.tls.ca-file, client.cert and client.key"
+            ) from None
         self.executor, self.turns = self.client.get_executor(), itertools.count()
         self.keys: dict[Future[Any], str] = {}
         self.suspects: set[str] = set()

@@ -1,7 +1,6 @@
 """All that a page needs of a run, read from its folder's plain files."""
 
 import json
-import shlex
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -80,7 +79,7 @@ def read_record(folder: RunFolder, name: str, config: object = None) -> Record:
 
 
 def _findings(folder: RunFolder, manifest: dict[str, Any]) -> tuple[Findings | None, Notice | None]:
-    resume = shlex.join(["playout", "resume", str(folder.path)])
+    resume = folder.command("resume")
     if "result" not in manifest:
         state = _STOPPED.get(manifest["status"], "is still training, or was killed")
         reason = f" ({manifest['error']})" if "error" in manifest else ""

@@ -35,6 +35,13 @@ Servers = Annotated[
     ),
 ]
 
+RewardTimeout = Annotated[
+    Positive | None,
+    arg(
+        metavar="SECONDS", help="Stop the run if one call of your reward, verifier or simulator takes longer."
+    ),
+]
+
 _ON_POLICY = {"clip": 0.2, "kl_coef": 0.0, "kl_target": None}
 _GROUP = {
     **_ON_POLICY,

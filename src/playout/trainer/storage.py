@@ -105,7 +105,7 @@ def check_weights(policy: nn.Module) -> None:
 
 def require_selected(folder: RunFolder) -> None:
     if not folder.policy.exists():
-        raise InputError(f"{folder.path} has no policy yet; run: playout resume {folder.path}")
+        raise InputError(f"{folder.path} has no policy yet; run: {folder.command('resume')}")
 
 
 def load_selected(module: nn.Module, folder: RunFolder) -> None:

@@ -15,6 +15,7 @@ from playout.trainer.config import (
     LearnConfig,
     Learners,
     QConfig,
+    RewardTimeout,
     RunConfig,
 )
 
@@ -35,6 +36,7 @@ class TaskConfig(ESConfig, QConfig, BufferConfig, LearnConfig, RunConfig):
     """Units in each hidden layer of the network that is used if the setup has no policy."""
     search: Natural | None = None
     """Begin by verifying this many of each problem's shortest sequences (a PassFail, with buffers)."""
+    reward_timeout: RewardTimeout = None
 
     _learners: ClassVar[Learners] = POLICY_LEARNERS | Q_LEARNERS | _SEARCHING | ES_LEARNER
 

@@ -18,8 +18,9 @@ from playout.domains.custom.config import TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.sequences import Cases, search, sequence_setup
-from playout.errors import InputError, PlayoutError, describe
+from playout.errors import FAILURES, InputError, PlayoutError, describe
 from playout.io.objects import import_object
+from playout.io.watchdog import watched
 from playout.nn.mlp import MLPPolicy, flat_features
 from playout.trainer.config import exploration, resolved
 from playout.trainer.passfail import pass_fail_recipe
@@ -36,6 +37,7 @@ def prepare(config: TaskConfig, data: Path) -> TaskConfig:
 def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
     found = _import_task(config.task)
     if isinstance(found, PassFail):
+        found = replace(found, verify=watched(found.verify, "the verifier", config.reward_timeout))
         known = found.solutions is not None or config.search != 0
         workspace.config = config = _resolved(config, "mml", known, **_PASS_FAIL)
         finder = partial(search, config.search) if config.search else None
@@ -70,6 +72,7 @@ def _completed(setup: Setup, config: TaskConfig) -> Setup:
     return replace(
         setup,
         policy=_default_policy(setup, config.width) if setup.policy is None else setup.policy,
+        reward=setup.reward and watched(setup.reward, "the reward", config.reward_timeout),
         read=setup.read or partial(read_like, setup.test),
     )
 
@@ -87,7 +90,7 @@ def _import_task(name: str) -> Setup | PassFail[Any]:
         setup = found()
     except PlayoutError:
         raise
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(f"{name} raised {describe(error)}") from error
     if not isinstance(setup, Setup | PassFail):
         raise InputError(f"{expected}; it returned {type(setup).__name__}")

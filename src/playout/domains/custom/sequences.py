@@ -19,7 +19,7 @@ from playout.core.episodes import sequences
 from playout.core.types import Episodes, Output, Scores, Setup, Step
 from playout.domains.custom.passfail import PassFail, Tokens
 from playout.domains.custom.problems import read_like
-from playout.errors import InputError, RewardError, brief, describe
+from playout.errors import FAILURES, InputError, RewardError, brief, describe
 from playout.io.tables import read_table
 from playout.nn.seq2seq import Memory, Seq2Seq
 
@@ -131,10 +131,10 @@ class Case:
         arguments = [] if written is None else [self.rules.decode(written)]
         try:
             return read(getattr(self.rules.given, name)(self.problem, *arguments))
-        except Exception as error:
+        except FAILURES as error:
             sequence = "".join(f" and the sequence {list(tokens)}" for tokens in arguments)
-            if isinstance(error, InputError):
-                raise InputError(f"{name} failed on {self}{sequence}: {error}") from error
+            if isinstance(error, InputError | RewardError):
+                raise type(error)(f"{name} failed on {self}{sequence}: {error}") from error
             kind = RewardError if name == "verify" else InputError
             raise kind(f"{name} failed on {self}{sequence}: {describe(error)}") from error
 

@@ -14,7 +14,7 @@ from gymnasium.spaces import Discrete
 from playout.core.types import Episodes, Setup
 from playout.domains.gym.config import GymConfig
 from playout.domains.gym.task import Env, GymTask
-from playout.errors import InputError, brief, describe
+from playout.errors import FAILURES, InputError, brief, describe
 from playout.io.objects import import_module
 from playout.io.tables import read_table
 from playout.nn.mlp import MLPPolicy
@@ -105,7 +105,7 @@ def _make(config: GymConfig) -> Env:
             return gymnasium.make(name, config.max_episode_steps, disable_env_checker=True, **arguments)
     except gymnasium.error.Error as error:
         raise InputError(f"cannot make {config.env_id}: {error}") from None
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(f"cannot make {config.env_id}: {describe(error)}") from error
 
 

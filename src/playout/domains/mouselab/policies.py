@@ -105,7 +105,7 @@ def _weights_of(run: RunFolder, task: EnvConfig) -> Path:
             f"{run.path} is a {manifest['domain']} run; expected one from playout mouselab train"
         )
     if manifest["status"] != "finished":
-        raise InputError(f"{run.path} is not finished; run: playout resume {run.path}")
+        raise InputError(f"{run.path} is not finished; run: {run.command('resume')}")
     if not path.exists():
         raise InputError(f"{run.path} holds a network, not BMPS weights; play it with playout sample or eval")
     trained = run.settings(MouselabConfig)

@@ -16,6 +16,7 @@ from playout.trainer.config import (
     LearnConfig,
     Learners,
     QConfig,
+    RewardTimeout,
     RunConfig,
 )
 
@@ -144,6 +145,7 @@ class SlateOnlineConfig(_Log, QConfig, LearnConfig, RunConfig):
     """A network to fit to the log, or a function f(list_ids, items, responses) of your own."""
     round_batches: Count = 40
     """Batches of episodes in a round."""
+    reward_timeout: RewardTimeout = None
     batch_size: Count = 256
     eval_every: Count = 1
     checkpoint_every: Count = 1

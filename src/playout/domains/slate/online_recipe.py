@@ -79,7 +79,7 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
             [fitted_simulator(judge, member) for member in range(config.judges)],
         )
     else:
-        judges = [simulator := users_simulator(config.simulator)]
+        judges = [simulator := users_simulator(config.simulator, config.reward_timeout)]
         first = take(train, torch.arange(1)).logged(torch.ones(1, dtype=torch.int64))
         schema = replace(schema, top=max(schema.top, simulator(first, torch.zeros(1, 0)).shape[1] - 1.0))
     shape = Shape(config.learner, config.generator, config.width)

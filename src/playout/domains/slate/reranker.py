@@ -220,7 +220,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Reranker:
         if not (domain := folder.read()["domain"]).startswith("slate"):
             raise InputError(f"{path} is a {domain} run; expected one from playout slate train or online")
         if not (path := folder.policy.with_name(_FILE)).is_file():
-            raise InputError(f"{folder.path} has not finished; run: playout resume {folder.path}")
+            raise InputError(f"{folder.path} has not finished; run: {folder.command('resume')}")
     state = load_state(path, "reranker")
     if "schema" not in state or "shape" not in state:
         raise InputError(f"{path} holds no re-ranker; expected a run's policy/{_FILE}")

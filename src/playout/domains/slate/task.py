@@ -16,8 +16,9 @@ from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.models.clicks import FrozenModel
-from playout.errors import InputError, PlayoutError, RewardError, brief, describe
+from playout.errors import FAILURES, InputError, PlayoutError, RewardError, brief, describe
 from playout.io.objects import import_object
+from playout.io.watchdog import watched
 
 Respond = Callable[[Lists, Tensor, torch.Generator], tuple[Tensor, Tensor]]
 """Given lists so far, [B, t + 1], and the earlier responses, [B, t]: the next response, and its reward."""
@@ -149,8 +150,8 @@ def fitted_simulator(model: FrozenModel, member: int) -> Chances:
     return lambda lists, earlier: model.chances(lists, pad(earlier, (0, 1)), member)[0, :, -1]
 
 
-def users_simulator(name: str) -> Chances:
-    function = import_object(name)
+def users_simulator(name: str, timeout: float | None = None) -> Chances:
+    function = watched(import_object(name), f"the simulator {name}", timeout)
 
     def chances(lists: Lists, earlier: Tensor) -> Tensor:
         names, rows = lists.pool.names, lists.rows.cpu().numpy()
@@ -163,7 +164,7 @@ def users_simulator(name: str) -> Chances:
             found = np.asarray(result, dtype=np.float64)
         except PlayoutError:
             raise
-        except Exception as error:
+        except FAILURES as error:
             first = brief(names["list"][int(rows[0, 0])])
             raise RewardError(
                 f"{name} raised {describe(error)} for a batch that starts with list {first}"

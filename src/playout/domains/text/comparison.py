@@ -34,7 +34,8 @@ class Comparison:
     def __post_init__(self) -> None:
         self.config = self.tuned.config
         self.choose = Sample(self.config.temperature or 1.0)
-        self._judge = cache(lambda name: load_reward(name, self.workspace.backend.device))
+        device, timeout = self.workspace.backend.device, self.config.reward_timeout
+        self._judge = cache(partial(load_reward, device=device, timeout=timeout))
         self.servers = cache(partial(ServerSampler, tuned=self.tuned))
 
     def validate(self) -> Evaluation:

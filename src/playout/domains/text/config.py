@@ -12,6 +12,7 @@ from playout.trainer.config import (
     LearnConfig,
     Learners,
     PlayConfig,
+    RewardTimeout,
     RunConfig,
     Servers,
 )
@@ -105,6 +106,7 @@ class TextConfig(LearnConfig, RunConfig):
     """What a model judges. By default both, unless it has classes or its labels had no prompts."""
     reward_scale: float = 1.0
     """Multiplies the reward."""
+    reward_timeout: RewardTimeout = None
 
     learner: Literal["ppo", "rloo", "grpo"] = "rloo"
     lora_rank: Natural = 8

@@ -72,7 +72,8 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
     tuned, device = TunedModel(config, workspace.backend), workspace.backend.device
     texts = Detokenizer(tuned.task(), tuned.tokenizer)
     options: dict[str, Any] = {"label": config.reward_label, "reads": config.reward_reads}
-    load = partial(load_reward, config.reward, device, trust_remote_code=config.trust_remote_code, **options)
+    options |= {"trust_remote_code": config.trust_remote_code, "timeout": config.reward_timeout}
+    load = partial(load_reward, config.reward, device, **options)
     reward = TextReward(config, texts, load)
     form = prompt_format(config, context_length(tuned.policy.model.config))
 

@@ -85,7 +85,7 @@ class TunedModel:
         if (domain := folder.read()["domain"]) != "text":
             hint = "eval" if domain == "text-reward" else "sample"
             raise InputError(
-                f"{folder.path} is a {domain} run, with no language model; try: playout {hint} {folder.path}"
+                f"{folder.path} is a {domain} run, with no language model; try: {folder.command(hint)}"
             )
         with seeded_globals(0):
             tuned = cls(replace(folder.settings(TextConfig), trust_remote_code=trust_remote_code), backend)
