@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -145,7 +146,8 @@ def faulty():
             return zero
         return zero + float(fault)
 
-    return _setup(Slippery(), reward=reward)
+    alike = torch.full((4,), 6)  # so that validation needs only one call
+    return replace(_setup(Slippery(), reward=reward), dev=alike)
 
 
 def terms():

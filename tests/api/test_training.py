@@ -205,3 +205,9 @@ def test_a_setting_deleted_from_a_runs_config_returns_to_the_domains_default():
     playout.resume("run")
     assert (manifest("run")["step"], metrics("run")[-1]["train/learning_rate"]) == (150, 0.1)
     assert manifest("run")["result"]["episodes"] == 1, "the stored mazes were generated again"
+
+
+@pytest.mark.parametrize(("task", "repeated"), [("climb", False), ("slippery", True)])
+def test_validation_repeats_its_problems_only_if_episodes_are_random(task, repeated):
+    episodes = playout.train(config(task, steps=1), "run")._recipe.stages[-1].validate().episodes
+    assert (episodes > 4, episodes % 4) == (repeated, 0)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import playout
 from playout.core.batch import row_keys
+from playout.core.intervals import mean_interval
 from playout.domains.custom import TaskConfig
 from playout.domains.text.findings import reward_pictures, reward_verdict
 from playout.domains.text.labels import Label
@@ -115,9 +117,9 @@ def test_only_other_seeds_of_the_same_settings_are_pooled():
     assert [x.label for x in pools([*runs, replace(runs[0], name="copy")])] == ["a and 1 more", "b", "copy"]
 
 
-def test_pooled_results_have_students_interval_over_seeds():
+def test_pooled_results_have_their_interval_over_seeds():
     row = seeds_row([Estimate("", x) for x in (1.0, 2.0, 3.0)], "", "", "", percent=False)
-    assert row.estimate.interval == pytest.approx((2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5), abs=1e-4)
+    assert row.estimate.interval == mean_interval(np.array([1.0, 2, 3]))
     assert (
         seeds_row([Estimate("", x) for x in (0.9, 1.0)], "", "", "", percent=True).estimate.interval[1] == 1
     )

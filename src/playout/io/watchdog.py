@@ -20,7 +20,8 @@ from playout.errors import RewardError, their_line
 from playout.io.terminal import logger
 
 log = logger(__name__)
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _FIRST_NOTE, _TICK = 30.0, 0.25  # seconds
 

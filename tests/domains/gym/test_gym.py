@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import FlattenObservation
 
 import playout
 from playout import InputError
@@ -111,3 +112,13 @@ def test_q_learning_crosses_the_frozen_lake(cli):
     arguments = ["FrozenLake-v1", "--env-kwargs", '{"is_slippery": false}', "--max-episode-steps", 20]
     printed = cli("gym", "train", *arguments, "--learner", "q", "--epsilon", 0.8, "--steps", 40, "--json").out
     assert json.loads(printed)["mean_return"] == 1
+
+
+def test_noisy_returns_are_validated_on_many_episodes_and_more_test_episodes_take_new_seeds():
+    gymnasium.register("FlatBlackjack", lambda: FlattenObservation(gymnasium.make("Blackjack-v1")))
+    run = playout.train(GymConfig(env_id="FlatBlackjack", max_episode_steps=20, steps=1), "run")
+    assert run._recipe.stages[-1].validate().episodes == 1024
+    assert run.sample(nsamples=300)["problem"].n_unique() == 300
+    assert run.sample(nsamples=300, samples_per_problem=2)["problem"].n_unique() == 150
+    few, many = (run.evaluate(nsamples=count).ci95 for count in (100, 1600))
+    assert many[1] - many[0] < (few[1] - few[0]) / 3

@@ -9,11 +9,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import playout
-from examples.slate import click_chances
+from examples.slate import click_chances, click_log
 from playout import InputError
 from playout.domains import slate
 from playout.domains.slate import SlateConfig, SlateOnlineConfig
+from playout.domains.slate.findings import in_words
 from playout.trainer import loop
+from playout.trainer.evaluation import Evaluation
 
 TINY = {"fit_steps": 4, "judges": 2, "width": 8, "steps": 4, "eval_every": 2, "checkpoint_every": 2}
 SMALL = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 100, "batch_size": 32, "best_of": 1}
@@ -139,6 +141,34 @@ def test_a_log_that_never_moves_its_items_shows_no_lift(cli):
     printed = cli("slate", "train", "log.csv", "--steps", 4, "--fit-steps", 10, "--judges", 2).out
     assert "No lift can be shown" in printed
     assert "keeps its items in place (100% of the time)" in printed
+
+
+@pytest.mark.parametrize(("lists", "words"), [(slice(None), "trained on"), (slice(600), "partly repeats")])
+def test_lists_that_training_has_seen_are_not_called_held_out_and_show_no_lift(lists, words, cli):
+    pl.read_csv(log := trap_log())[lists].write_csv("train.csv")
+    brief = ["--steps", 2, "--fit-steps", 2, "--judges", 2, "--width", 8]
+    printed = cli("slate", "train", "train.csv", "--test-log", log, *brief, "--out", "run").out
+    assert words in printed
+    for text in (printed, Path("run/report.html").read_text(), cli("eval", "run", "--problems", log).out):
+        assert "Training has seen" in text
+        assert not any(claim in text for claim in ("Held out", "Difference", "Evaluator's", "Off policy"))
+
+
+def test_another_log_that_numbers_its_lists_alike_is_held_out():
+    for seed in (0, 1):
+        click_log(200, seed=seed).write_csv(f"{seed}.csv")
+    run = playout.train(SlateConfig(log=Path("0.csv"), test_log=Path("1.csv"), **TINY), "run")
+    assert run._recipe.split() == "held out"
+    assert "auc" in run.evaluate().metrics
+
+
+def test_small_rates_keep_their_digits():
+    figures = {"baseline": 0.000412, "lift": 0.000031, "lift_low": 0.00001, "lift_high": 0.00005}
+    result = Evaluation(9, 0.000443, (0.0004, 0.0005), 3, figures | {"lift_shown": True})
+    words = in_words(result, "the judge", "clicks")
+    assert words.startswith("0.000443 clicks a list (95% interval 0.000400 to 0.000500)")
+    assert "a lift of 0.0000310 (+7.5%)" in words
+    assert str(Evaluation(9, 0.0004, None, 1, {"success": 0.0004})).startswith("success 0.040%")
 
 
 def test_a_large_kl_cost_keeps_the_logging_policys_order():
