@@ -4,6 +4,7 @@ Shapes: B sequences, L source tokens, T target steps, H units, A target tokens.
 Source tokens count from 1, and 0 pads them.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -36,15 +37,17 @@ class GRU(nn.Module):
         A step that is not `valid` [B, T] leaves the state as it was, which is quicker than packing.
         Two directions run as one GRU of twice the width, which halves the number of operations.
         """
-        directions, _, width = state.shape
+        directions = len(state)
         inputs = pad(inputs, (1, 0)) if valid is None else torch.cat([~valid[..., None], inputs], 2)
         if directions == 2:
             inputs = torch.cat([inputs, inputs.flip(1)], 2)
-        with torch.backends.cudnn.flags(enabled=False):  # which wants the weights in its own layout
+        # cuDNN wants the weights in a layout of its own.
+        with torch.backends.cudnn.flags(enabled=False) if inputs.is_cuda else nullcontext():
             states, last = torch.gru(inputs, torch.cat([*state], 1)[None], self._weights(), **_OPTIONS)
-        if directions == 2:
-            states = torch.cat([states[..., :width], states[..., width:].flip(1)], 2)
-        return states, torch.stack(last[0].split(width, 1))
+        if directions == 1:
+            return states, last
+        forward, backward = states.chunk(2, 2)
+        return torch.cat([forward, backward.flip(1)], 2), torch.stack(last[0].chunk(2, 1))
 
     def _weights(self) -> list[Tensor]:
         """As `nn.GRU` has them. Each gate's matrix is block diagonal, with a block for each direction."""
@@ -52,6 +55,8 @@ class GRU(nn.Module):
         shut = pad(self.gates.new_full((directions, width, 1), _SHUT), (0, 0, width, width))
         given = torch.cat([shut, torch.cat([self.gates[..., width:], self.drive], 1)], 2)
         kept = torch.cat([pad(self.gates[..., :width], (0, 1)), self.recall], 1)
+        if directions == 1:
+            return [given[0, :, :-1], kept[0, :, :-1], given[0, :, -1], kept[0, :, -1]]
         by_gate = [each.unflatten(1, (3, width)).transpose(0, 1) for each in (given, kept)]
         blocks = torch.eye(directions).to(shut)[:, None, :, None]
         matrices = [(each[..., None, :-1] * blocks).flatten(3).flatten(0, 2) for each in by_gate]
