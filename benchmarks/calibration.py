@@ -21,7 +21,7 @@ from playout.core.intervals import (
 )
 from playout.domains.slate.estimates import conclude
 from playout.domains.slate.metrics import doubly_robust
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 COVERAGE, FALSE_CLAIMS, PROBLEMS = 0.93, 0.035, (10, 30, 100, 1000)
 Values = NDArray[np.float64]

@@ -18,7 +18,7 @@ from playout import Greedy, get_vector, rollout
 from playout.algorithms.es import ES
 from playout.core.backend import seeded_globals
 from playout.core.population import play_population
-from playout.domains.gym.task import GymTask
+from playout.domains.gym.recipe import GymTask
 from playout.nn.mlp import MLPPolicy
 
 SEEDS, POPULATION, DIMENSIONS = range(3), 32, 1000

@@ -12,7 +12,7 @@ from typing import NamedTuple
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("playout.cli.main", "playout.api.training"),
+        *("playout.cli.main", "playout.api.run"),
         *("gymnasium", "distributed", "numba", "optuna", "peft", "pydantic", "scipy.stats", "torch._dynamo"),
         *("transformers.models.gpt2.modeling_gpt2", "playout.core.sharding"),
     ]

@@ -1,8 +1,8 @@
 from .api.report import write_report as write_report
 from .api.run import Run as Run
 from .api.run import load as load
-from .api.training import resume as resume
-from .api.training import train as train
+from .api.run import resume as resume
+from .api.run import train as train
 from .core.checks import check_policy as check_policy
 from .core.checks import check_task as check_task
 from .core.choose import EpsilonGreedy as EpsilonGreedy
@@ -23,4 +23,4 @@ from .domains.custom.passfail import PassFail as PassFail
 from .errors import InputError as InputError
 from .errors import PlayoutError as PlayoutError
 from .io.version import __version__ as __version__
-from .trainer.evaluation import Evaluation as Evaluation
+from .trainer.results import Evaluation as Evaluation

@@ -13,8 +13,7 @@ from playout.domains.custom import TaskConfig
 from playout.domains.inline import evaluation as inlining
 from playout.domains.maze import MazeConfig
 from playout.io.folder import RunFolder
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Findings, read_findings, write_findings
+from playout.trainer.results import Evaluation, Findings, read_findings, write_findings
 from tests import kinds
 from tests.toys import climb
 

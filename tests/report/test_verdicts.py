@@ -22,7 +22,7 @@ from playout.report.comparison import pools, seeds_row
 from playout.report.page import conclusion, pooled
 from playout.report.records import History, Record
 from playout.trainer.config import EvalConfig
-from playout.trainer.findings import Estimate, Verdict, read_findings, split_of
+from playout.trainer.results import Estimate, Verdict, read_findings, split_of
 from tests import kinds
 from tests.forked import Forked, at_change
 from tests.toys import climb, named

@@ -15,7 +15,7 @@ import torch
 
 from playout.core.types import Algorithm, Collector, Metrics, State
 from playout.errors import NonFiniteError
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 
 class Trial(NamedTuple):

@@ -18,7 +18,7 @@ from playout.core.vectors import get_vector, set_vector
 from playout.errors import InputError
 from playout.io.terminal import logger
 from playout.parallel.pool import Pool
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 log = logger(__name__)
 

@@ -20,8 +20,8 @@ from playout.trainer.config import EvalConfig, RunConfig, SampleConfig, Servers
 
 if TYPE_CHECKING:
     from playout.api.run import Run
-    from playout.trainer.findings import Verdict
     from playout.trainer.play import Player
+    from playout.trainer.results import Verdict
 
 log = logger(__name__)
 
@@ -152,9 +152,8 @@ def _report(config: _ReportConfig, options: _Report) -> None:
 
 def _print_run(run: "Run", options: Options, remark: str = "") -> None:
     """What a finished run achieved."""
-    from playout.trainer.evaluation import Evaluation
-    from playout.trainer.findings import SELECTED, SPLITS, read_findings
     from playout.trainer.recipe import examples
+    from playout.trainer.results import SELECTED, SPLITS, Evaluation, read_findings
 
     if not options.ranks.leads:
         return

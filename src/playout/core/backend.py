@@ -23,8 +23,7 @@ from torch import Tensor, nn
 
 from playout.core.batch import to_device
 from playout.errors import InputError, PlayoutError
-from playout.parallel.ranks import ALONE, Ranks, launched_rank
-from playout.seeds import derive_seed
+from playout.parallel.ranks import ALONE, Ranks, derive_seed, launched_rank
 
 _PATIENCE = timedelta(hours=6)
 """The other ranks wait while the leader reads a large input, or evaluates the result."""

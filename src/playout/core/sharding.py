@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DeviceMesh, Shard, init_device_mesh
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor import empty as empty_shard
 
 from playout.core.backend import Backend, placed_like

@@ -11,6 +11,7 @@ import secrets
 import shlex
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -32,7 +33,6 @@ from playout.io.files import (
 from playout.io.settings import C, read_config, to_toml
 from playout.io.terminal import shell_path
 from playout.io.version import __version__
-from playout.seeds import derive_seed
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
 _ADDRESSES = ("scheduler", "server")
@@ -155,7 +155,7 @@ def draft_run(path: Path | None) -> Iterator[RunFolder]:
     near = (path or _RUNS).absolute()
     home = next(folder for folder in (near, *near.parents) if folder.exists())
     # Only this machine's drafts are swept up, since a shared disk may not show another's locks.
-    ours = f"{_DRAFT}{derive_seed(0, platform.node()) % 16**6:06x}-"
+    ours = f"{_DRAFT}{zlib.crc32(platform.node().encode()):08x}-"
     for abandoned in home.glob(f"{ours}*{LOCK}"):
         with suppress(OSError), FileLock(abandoned, blocking=False):
             _discard(abandoned.with_suffix(""))

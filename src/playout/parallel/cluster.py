@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -33,9 +33,10 @@ from playout.io.folder import RunFolder
 from playout.io.objects import names_object
 from playout.io.terminal import logger
 from playout.io.version import __version__
-from playout.parallel.pool import Work
 
 log = logger(__name__)
+
+Work = Callable[[Any, int], Any]
 
 _RECOUNT = 5.0
 """Seconds between counts of the workers, which come and go."""
@@ -47,7 +48,7 @@ _home: ContextVar[Path] = ContextVar("home")
 class Cluster:
     """With `shared`, a worker's threads use one copy of `work`; otherwise each unpacks its own."""
 
-    def __init__(self, work: Work[Any, Any], address: str, *, shared: bool) -> None:
+    def __init__(self, work: Work, address: str, *, shared: bool) -> None:
         self.address, self.shared, self.job, self.packed = address, shared, _key(), pack(work)
         try:
             self.client = distributed.Client(address, set_as_default=False)
@@ -145,7 +146,7 @@ def _key() -> str:
     return f"playout-{secrets.token_hex(8)}"
 
 
-_unpacked: dict[str, tuple[TemporaryDirectory[str], dict[int, Work[Any, Any]]]] = {}
+_unpacked: dict[str, tuple[TemporaryDirectory[str], dict[int, Work]]] = {}
 _unpacking = threading.Lock()  # building a policy seeds the global generators
 
 

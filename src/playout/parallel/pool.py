@@ -29,8 +29,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from playout.errors import PlayoutError, require_extra
 from playout.io.limits import seconds_from
 from playout.io.terminal import logger
-from playout.parallel.ranks import ALONE, Ranks
-from playout.seeds import derive_seed
+from playout.parallel.ranks import ALONE, Ranks, derive_seed
 
 log = logger(__name__)
 

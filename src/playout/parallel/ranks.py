@@ -2,8 +2,11 @@
 
 Every rank runs the same code and holds the same state. They divide only the heavy parts, and
 what touches the disk or the terminal is the leader's. `playout.core.backend` connects them.
+No random stream depends on which process draws from it: each is named by a seed and some keys.
 """
 
+import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,3 +68,9 @@ def launched_rank() -> int | None:
     """This process's rank, if torchrun or its like started several."""
     rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
     return int(rank) if rank.isdecimal() and count != "1" and "MASTER_ADDR" in os.environ else None
+
+
+def derive_seed(seed: int, *keys: str | int) -> int:
+    """A 63-bit seed for the stream that `keys` name, such as `derive_seed(seed, "update", 12)`."""
+    digest = hashlib.sha256(json.dumps([seed, *keys]).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1

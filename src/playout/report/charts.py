@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 from playout.errors import printable
 from playout.io.terminal import decimals
-from playout.trainer.findings import Board, Diagram, Estimate, Pair
+from playout.trainer.results import Board, Diagram, Estimate, Pair
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 Format = Callable[[float], str]

@@ -39,7 +39,7 @@ from playout.report.page import (
     suggested,
 )
 from playout.report.records import History, Record
-from playout.trainer.findings import Curves, Estimate, Verdict
+from playout.trainer.results import Curves, Estimate, Verdict
 
 _LONGEST_LABEL = 48
 _CHIEF = ("env_id", "env", "task", "model", "log", "learner")

@@ -28,7 +28,7 @@ from playout.report.charts import (
     tree_figure,
 )
 from playout.report.records import History, Record
-from playout.trainer.findings import (
+from playout.trainer.results import (
     SPLITS,
     Bars,
     Boards,

@@ -8,7 +8,7 @@ from playout.domains.registry import config_type
 from playout.errors import InputError
 from playout.io.folder import RunFolder, read_metrics, stored_settings
 from playout.io.terminal import counted
-from playout.trainer.findings import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
+from playout.trainer.results import Estimate, Findings, Picture, Verdict, estimate_in, read_findings
 
 _STOPPED = {"failed": "failed", "interrupted": "was interrupted"}
 _MEASURES = {"success": "success", "accuracy": "accuracy", "pearson": "Pearson's r", "reward": "mean reward"}

@@ -1,5 +1,6 @@
 """A rollout task as the objective of evolution strategies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from playout.algorithms.es import ES, Perturbations
-from playout.core.backend import limited_threads
+from playout.core.backend import Backend, limited_threads
 from playout.core.batch import count_rows, take
 from playout.core.choose import Greedy
 from playout.core.collectors import next_rows
@@ -19,7 +20,6 @@ from playout.core.rollout import rollout
 from playout.core.types import Episodes, Policy, Setup
 from playout.errors import InputError
 from playout.parallel.pool import Pool
-from playout.trainer.recipe import Learner, Workspace
 
 _MOST_WEIGHTS = 1_000_000
 
@@ -36,17 +36,18 @@ class _Members(NamedTuple):
 _Outcome = tuple[NDArray[np.float64], _Buffers]
 
 
-def evolution(strategy: ES, workspace: Workspace, setup: Setup) -> Learner:
-    """The learner that has `strategy` climb the mean return on the training problems of `setup`."""
+def evolution(
+    strategy: ES, config: Any, backend: Backend, setup: Setup, reopen: Callable[[], Setup]
+) -> tuple[Perturbations, ES]:
+    """Have `strategy` climb the mean return on the training problems. A worker calls `reopen` for its own."""
     module = strategy.module
-    config: Any = workspace.config
     if (size := len(strategy.center)) > _MOST_WEIGHTS:
         raise InputError(
             f"es suits a policy of up to {_MOST_WEIGHTS:,} trainable weights, and this one has {size:,}; "
             "freeze some, or try ppo or rloo"
         )
-    work = _Trial(workspace, setup, config.batch_size)
-    pool = Pool(work, workers=config.workers, scheduler=config.scheduler, ranks=workspace.backend.ranks)
+    work = _Trial(setup, reopen, backend, config.batch_size)
+    pool = Pool(work, workers=config.workers, scheduler=config.scheduler, ranks=backend.ranks)
 
     def objective(vectors: Tensor, seeds: list[int]) -> Tensor:
         buffers = _buffers(module)
@@ -64,18 +65,19 @@ def evolution(strategy: ES, workspace: Workspace, setup: Setup) -> Learner:
 class _Trial:
     """Members act greedily, as they would be judged, so their weights are all the exploration there is."""
 
-    workspace: Workspace
     setup: Setup
+    reopen: Callable[[], Setup]
+    backend: Backend
     batch_size: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _own_trial, (self.workspace, self.batch_size)
+        return _own_trial, (self.reopen, self.backend, self.batch_size)
 
     def __call__(self, members: _Members, shard_seed: int) -> _Outcome:
         setup, module = self.setup, cast(nn.Module, self.setup._policy)
         problems = take(setup.train, next_rows(count_rows(setup.train), self.batch_size, members.seed, 0))
         _load(module, members.buffers)
-        with limited_threads(self.workspace.backend.threads):
+        with limited_threads(self.backend.threads):
             play = partial(self._play, members.seed)
             episodes = play_population(play, setup._policy, torch.tensor(members.vectors), problems)
             if observe := getattr(module, "observe", None):
@@ -83,14 +85,12 @@ class _Trial:
         return episodes.returns.double().view(-1, self.batch_size).mean(1).cpu().numpy(), _buffers(module)
 
     def _play(self, seed: int, policy: Policy, problems: object) -> Episodes:
-        setup, rng = self.setup, self.workspace.backend.rng(seed, "luck")
+        setup, rng = self.setup, self.backend.rng(seed, "luck")
         return rollout(setup.task, policy, problems, rng=rng, choose=Greedy(), reward=setup.reward)
 
 
-def _own_trial(workspace: Workspace, batch_size: int) -> _Trial:
-    setup = workspace.trained().setup
-    assert setup is not None
-    return _Trial(workspace, setup(), batch_size)
+def _own_trial(reopen: Callable[[], Setup], backend: Backend, batch_size: int) -> _Trial:
+    return _Trial(reopen(), reopen, backend, batch_size)
 
 
 def _buffers(module: nn.Module) -> _Buffers:

@@ -17,8 +17,7 @@ from playout.core.types import Metrics
 from playout.errors import InputError, NonFiniteError, RewardError, UnavailableError, out_of_memory
 from playout.io.folder import MetricsLog, RunFolder
 from playout.io.terminal import deferred_interrupt, logger, progress
-from playout.parallel.ranks import Ranks
-from playout.seeds import derive_seed
+from playout.parallel.ranks import Ranks, derive_seed
 from playout.trainer.config import RunConfig
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 from playout.trainer.storage import (
@@ -76,7 +75,7 @@ def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progr
 
     def checkpoint() -> None:
         check_weights(stage.module)
-        ranks.on_leader(lambda: history and history.sync())
+        ranks.on_leader(history.sync if history else lambda: None)
         state = {"collector": collector.state_dict(), "algorithm": algorithm.state_dict()}
         save_checkpoint(folder.checkpoints, now.step, state | {"progress": vars(now)}, backend)
         _publish(now, folder, ranks)

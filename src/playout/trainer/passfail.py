@@ -46,11 +46,20 @@ from playout.io.files import check_format, write_manifest
 from playout.io.folder import RunFolder, read_metrics
 from playout.io.json_text import read_json
 from playout.io.version import FORMATS
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.config import BUFFER_LEARNERS, EvalConfig, RunConfig, RunPlayConfig
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import configured, optimizer_of, rollout_recipe, rollouts_of, training
-from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.recipe import (
+    Learner,
+    Recipe,
+    Stage,
+    Workspace,
+    configured,
+    optimizer_of,
+    rollout_recipe,
+    rollouts_of,
+    training,
+)
+from playout.trainer.results import Evaluation
 
 _OBJECTIVES = {"mapox": "mapo", "merl": "mapo", "borl": "mapo", "inverse": "mml"}
 _EXPLORING_SAMPLES = 8

@@ -24,7 +24,7 @@ from playout.io.terminal import Advance, counted, progress
 from playout.parallel.pool import Pool
 from playout.parallel.shards import write_shards
 from playout.trainer.config import PlayConfig
-from playout.trainer.evaluation import Evaluation, Figures, summarize, together
+from playout.trainer.results import Evaluation, Figures, summarize, together
 
 _PRECISION = 0.05
 

@@ -15,7 +15,7 @@ from playout.domains import slate
 from playout.domains.slate import SlateConfig, SlateOnlineConfig
 from playout.domains.slate.findings import in_words
 from playout.trainer import loop
-from playout.trainer.evaluation import Evaluation
+from playout.trainer.results import Evaluation
 
 TINY = {"fit_steps": 4, "judges": 2, "width": 8, "steps": 4, "eval_every": 2, "checkpoint_every": 2}
 SMALL = {"fit_steps": 100, "judges": 2, "evaluators": 1, "steps": 100, "batch_size": 32, "best_of": 1}

@@ -29,7 +29,7 @@ from playout.domains.inline.sizes import Sizes, measure
 from playout.errors import InputError
 from playout.io.files import LOCK, exclusive, make_folder, read_manifest, write_manifest
 from playout.io.terminal import logger, progress
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 log = logger(__name__)
 

@@ -23,7 +23,7 @@ from playout.domains.inline.moves import (
 )
 from playout.domains.inline.network import Network
 from playout.errors import PlayoutError
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 _SAMPLED = 200_000  # decisions kept for the quantiles and for cloning
 _CACHED = 1_000_000  # decisions in the cache of compiles

@@ -11,8 +11,7 @@ from playout.domains.inline.modules import CompilePool, Corpus, Module
 from playout.domains.inline.network import Network
 from playout.domains.inline.sizes import METRICS, Sizes, measure
 from playout.io.terminal import counted, logger
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Bars, Curves, Estimate, Picture, Split, Table, Verdict
+from playout.trainer.results import Bars, Curves, Estimate, Evaluation, Picture, Split, Table, Verdict
 
 log = logger(__name__)
 

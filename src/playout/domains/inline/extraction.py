@@ -33,7 +33,7 @@ from playout.io.files import LOCK, atomic, exclusive, file_hash, make_folder, re
 from playout.io.terminal import logger, progress
 from playout.io.text import read_text
 from playout.parallel.pool import Pool
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 log = logger(__name__)
 

@@ -32,10 +32,8 @@ from playout.errors import InputError
 from playout.io.files import atomic
 from playout.io.terminal import counted, logger
 from playout.trainer.config import EvalConfig, RunConfig, resolved
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Split
-from playout.trainer.learners import configured
-from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, configured
+from playout.trainer.results import Evaluation, Split
 
 log = logger(__name__)
 

@@ -22,7 +22,7 @@ from playout.domains.maze.policy import RelativePolicy
 from playout.domains.maze.task import MazeTask, instructions, joint_features, stack
 from playout.errors import InputError, brief
 from playout.io.terminal import logger
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.passfail import read_auxiliary
 
 log = logger(__name__)

@@ -18,7 +18,7 @@ from playout.io.pickles import load_pickle
 from playout.io.tables import Table, read_table, write_table
 from playout.io.terminal import counted, logger
 from playout.io.text import open_bytes
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 log = logger(__name__)
 

@@ -11,7 +11,7 @@ from playout.domains.maze.maze import FREE, GOAL, TRAP, Grid, Maze, default_limi
 from playout.errors import InputError
 from playout.io.files import make_folder
 from playout.io.settings import checked
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 SPLITS = {"train": 240, "dev": 60, "test": 1000}
 _ORIGINAL = LayoutConfig()

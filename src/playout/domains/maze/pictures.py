@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from playout.core.types import Episodes
 from playout.domains.maze.maze import FREE, GOAL, TRAP, Maze
-from playout.trainer.findings import Board, Boards, Curves, Picture, return_curves
 from playout.trainer.play import Player
+from playout.trainer.results import Board, Boards, Curves, Picture, return_curves
 
 _CELLS = {FREE: "·", TRAP: "#", GOAL: "G"}
 _ARROWS = "↑→↓←"

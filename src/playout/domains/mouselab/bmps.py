@@ -20,10 +20,9 @@ from playout.domains.mouselab.policies import NAMED, WEIGHTS_FILE, Policy
 from playout.domains.mouselab.rollouts import Yoke
 from playout.domains.mouselab.task import Seen
 from playout.io.files import write_manifest
-from playout.seeds import derive_seed
-from playout.trainer.evaluation import Evaluation, summarize
-from playout.trainer.findings import Bars, Curves, Estimate, Picture
+from playout.parallel.ranks import derive_seed
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.results import Bars, Curves, Estimate, Evaluation, Picture, summarize
 
 _RULED_OUT = -1e9
 

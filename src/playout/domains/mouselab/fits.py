@@ -21,7 +21,7 @@ from playout.domains.mouselab.people import People, read_people
 from playout.domains.mouselab.policies import NAMED, Policy, find_policy
 from playout.errors import InputError
 from playout.io.terminal import progress
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 _LEVELS = ("cost", "aspiration", "pruning")
 

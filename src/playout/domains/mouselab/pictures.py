@@ -12,7 +12,7 @@ from playout.domains.mouselab.env import HIDDEN, NEARLY_BEST, Array, Env, Tree
 from playout.errors import InputError, printable, require_extra
 from playout.io.files import atomic, make_folder
 from playout.io.terminal import counted
-from playout.trainer.findings import Diagram, Node, Picture, Trees
+from playout.trainer.results import Diagram, Node, Picture, Trees
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

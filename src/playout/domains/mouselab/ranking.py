@@ -11,7 +11,7 @@ from playout.core.intervals import gain_interval, mean_interval
 from playout.errors import InputError, brief
 from playout.io.tables import read_table, table_format
 from playout.io.terminal import counted
-from playout.trainer.findings import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
+from playout.trainer.results import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
 
 _NEEDED = ("decisions", "parameters", "loglik", "bic", "r2")
 _FITTED = ("cost", "aspiration", "pruning", "temperature", "lapse")

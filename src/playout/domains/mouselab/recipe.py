@@ -25,12 +25,10 @@ from playout.domains.mouselab.task import MouselabTask, click_counts, show_episo
 from playout.errors import InputError
 from playout.io.tables import write_table
 from playout.nn.mlp import MLPPolicy, flat_features
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.config import EvalConfig, resolved
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Estimate, Picture, Verdict, return_curves
-from playout.trainer.learners import rollout_recipe
-from playout.trainer.recipe import Recipe, Workspace
+from playout.trainer.recipe import Recipe, Workspace, rollout_recipe
+from playout.trainer.results import Estimate, Evaluation, Picture, Verdict, return_curves
 
 _SPLITS = {"train": 200_000, "dev": 4_000, "test": 10_000}
 _PICTURED = 1000

@@ -20,12 +20,11 @@ from playout.domains.slate.models.generator import Networks, Shape
 from playout.domains.slate.reranker import save_reranker
 from playout.domains.slate.task import SlateTask, lists_of
 from playout.errors import InputError
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.config import RunPlayConfig, with_defaults
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Split
 from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace, examples
+from playout.trainer.results import Evaluation, Split
 
 C = TypeVar("C", SlateConfig, SlateOnlineConfig)
 

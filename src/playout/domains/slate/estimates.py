@@ -27,7 +27,7 @@ from playout.domains.slate.models.clicks import FrozenModel
 from playout.domains.slate.stages import prediction_metrics
 from playout.domains.slate.task import lists_of, requests_of
 from playout.errors import InputError
-from playout.trainer.evaluation import Evaluation, Figures
+from playout.trainer.results import Evaluation, Figures
 
 _ENOUGH_MATCHES = 200  # the effective sample size from which an off-policy estimate leads
 _MEAN_WEIGHT = (0.8, 1.25)  # it is 1 if the logging policy could have shown every new list

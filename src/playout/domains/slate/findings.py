@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from playout.domains.slate.estimates import doubt, enough_matches
 from playout.io.terminal import counted, decimals, interval_words
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import Bars, Curves, Estimate, Listing, Picture, Verdict, estimate_in
+from playout.trainer.results import Bars, Curves, Estimate, Evaluation, Listing, Picture, Verdict, estimate_in
 
 _PREDICTION = {
     "auc": "AUC",

@@ -18,8 +18,15 @@ from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.models.generator import Generator, MBCALPolicy
 from playout.domains.slate.task import logged_episodes
 from playout.trainer.config import Q_LEARNERS
-from playout.trainer.learners import configured, learner_of, optimizer_of, policy_gradient, rollouts_of
-from playout.trainer.recipe import Learner, Workspace
+from playout.trainer.recipe import (
+    Learner,
+    Workspace,
+    configured,
+    learner_of,
+    optimizer_of,
+    policy_gradient,
+    rollouts_of,
+)
 
 _HIDDEN = 0.2  # the share of the picks that MBCAL's response model learns to do without
 

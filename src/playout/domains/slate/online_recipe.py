@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from playout.algorithms.q import QLearning
 from playout.core.batch import take
@@ -25,7 +26,6 @@ from playout.domains.slate.stages import fit_clicks, fit_judge
 from playout.domains.slate.task import (
     Chances,
     SlateTask,
-    fitted_simulator,
     logged_episodes,
     requests_of,
     simulated,
@@ -34,10 +34,9 @@ from playout.domains.slate.task import (
 from playout.errors import InputError, brief
 from playout.io.objects import names_object
 from playout.trainer.config import Q_LEARNERS, EvalConfig, RunPlayConfig, resolved
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import configured, rollouts_of
 from playout.trainer.play import Player
-from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, configured, rollouts_of
+from playout.trainer.results import Evaluation
 
 _ROUNDS = 20
 _LEVELS = 32
@@ -75,8 +74,8 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
         )
         stages.append(fit_judge(config, workspace.backend, judge.model, test))
         simulator, judges = (
-            fitted_simulator(model, 0),
-            [fitted_simulator(judge, member) for member in range(config.judges)],
+            _fitted_simulator(model, 0),
+            [_fitted_simulator(judge, member) for member in range(config.judges)],
         )
     else:
         judges = [simulator := users_simulator(config.simulator, config.reward_timeout)]
@@ -145,6 +144,10 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
         setup=lambda: setup,
         evaluate=evaluate,
     )
+
+
+def _fitted_simulator(model: FrozenModel, member: int) -> Chances:
+    return lambda lists, earlier: model.chances(lists, pad(earlier, (0, 1)), member)[0, :, -1]
 
 
 def _scalars(metrics: Metrics, step: int) -> Metrics:

@@ -20,9 +20,9 @@ from playout.domains.slate.stages import fit_clicks, fit_judge, fit_logging_poli
 from playout.domains.slate.task import Attempts, SlateTask, lists_of
 from playout.errors import InputError
 from playout.trainer.config import EvalConfig, RunPlayConfig, resolved, with_defaults
-from playout.trainer.evaluation import Evaluation
 from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.results import Evaluation
 
 _STEPS, _OTHER_STEPS = {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}, 700
 _ATTEMPTS = 2

@@ -19,10 +19,10 @@ from playout.domains.slate.metrics import click_metrics
 from playout.domains.slate.models.clicks import ClickModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.config import RunConfig
-from playout.trainer.evaluation import Evaluation
 from playout.trainer.recipe import Learner, Stage
+from playout.trainer.results import Evaluation
 
 _Loss = Callable[[Tensor, float], dict[str, Tensor]]
 """Takes rows, and the share of the stage that is over."""

@@ -15,7 +15,6 @@ from playout.core.batch import take
 from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
-from playout.domains.slate.models.clicks import FrozenModel
 from playout.errors import FAILURES, InputError, PlayoutError, RewardError, brief, describe
 from playout.io.objects import import_object
 from playout.io.watchdog import watched
@@ -144,10 +143,6 @@ def gumbel(step: int, candidates: int, attempts: int) -> NDArray[np.float64]:
     noise = np.random.default_rng(step).gumbel(size=(candidates, attempts))
     noise[:, 0] = 0
     return noise.T
-
-
-def fitted_simulator(model: FrozenModel, member: int) -> Chances:
-    return lambda lists, earlier: model.chances(lists, pad(earlier, (0, 1)), member)[0, :, -1]
 
 
 def users_simulator(name: str, timeout: float | None = None) -> Chances:

@@ -15,10 +15,9 @@ from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.task import written
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.learners import MOST_VALIDATION_EPISODES
 from playout.trainer.play import Player
-from playout.trainer.recipe import Workspace
+from playout.trainer.recipe import MOST_VALIDATION_EPISODES, Workspace
+from playout.trainer.results import Evaluation
 
 P = TypeVar("P", bound=RunPlayConfig)
 _FEWEST_DEV_EPISODES = 32

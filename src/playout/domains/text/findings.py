@@ -12,11 +12,11 @@ from playout.domains.text import metrics, reward_metrics
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.io.terminal import counted
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import (
+from playout.trainer.results import (
     Bars,
     Curves,
     Estimate,
+    Evaluation,
     Picture,
     Scatter,
     Table,

@@ -44,7 +44,8 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 def extend(module: Any, mixin: type) -> None:
     """Put the `forward` of `mixin` around the module's own."""
     if not isinstance(module, mixin):
-        module.__class__ = _extended(type(module), mixin)
+        kind: type = type(module)
+        module.__class__ = _extended(kind, mixin)
 
 
 @cache

@@ -9,8 +9,7 @@ import polars as pl
 
 from playout.core.intervals import gain_interval, mean_interval
 from playout.io.terminal import counted, decimals, interval_words
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import estimate_in
+from playout.trainer.results import Evaluation, estimate_in
 
 _ROWS = {
     "reward": ("reward", ".3f"),

@@ -30,13 +30,16 @@ from playout.io.terminal import logger
 from playout.trainer.config import (
     EvalConfig,
 )
-from playout.trainer.findings import split_of
-from playout.trainer.learners import (
+from playout.trainer.recipe import (
+    Learner,
+    Recipe,
+    Stage,
+    Workspace,
     optimizer_of,
     policy_gradient,
     rollouts_of,
 )
-from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.results import split_of
 
 log = logger(__name__)
 

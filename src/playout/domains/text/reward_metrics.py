@@ -19,7 +19,7 @@ from playout.core.intervals import (
 from playout.domains.text.chat import plain
 from playout.domains.text.labels import Kind, Label
 from playout.io.terminal import counted, interval_words
-from playout.trainer.evaluation import Evaluation
+from playout.trainer.results import Evaluation
 
 Values = NDArray[np.float64]
 

@@ -30,9 +30,8 @@ from playout.trainer.config import (
     EvalConfig,
     with_defaults,
 )
-from playout.trainer.evaluation import Evaluation
-from playout.trainer.findings import split_of
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
+from playout.trainer.results import Evaluation, split_of
 
 log = logger(__name__)
 

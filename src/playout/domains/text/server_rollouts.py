@@ -12,7 +12,7 @@ from playout.core.types import Collector, Episodes, State
 from playout.domains.text.server_sampler import Drawn, ServerSampler
 from playout.domains.text.task import TextTask
 from playout.errors import UnavailableError
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 
 
 @dataclass

@@ -32,7 +32,7 @@ from playout.domains.text.task import TextTask, episodes_of
 from playout.domains.text.tuned import TunedModel
 from playout.errors import InputError, UnavailableError
 from playout.io.files import system_errors
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.play import Player
 
 Drawn = list[Tensor]

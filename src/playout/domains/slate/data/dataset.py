@@ -21,7 +21,7 @@ from playout.io import terminal
 from playout.io.files import file_hash
 from playout.io.tables import read_table, write_table
 from playout.io.terminal import counted
-from playout.seeds import derive_seed
+from playout.parallel.ranks import derive_seed
 from playout.trainer.storage import load_state, save_state
 
 logger = terminal.logger(__name__)
