@@ -82,9 +82,8 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     with Exclusive.lock:
         weights = [(name, weight) for name, weight in model.named_parameters() if ".lora_" not in name]
         for layer in _adapted_layers(model):
-            adapters[getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))].append(
-                layer
-            )
+            target = getattr(layer, "parameter_name", "weight")  # the experts' have names of their own
+            adapters[getattr(layer.get_base_layer(), target)].append(layer)
     for name, weight in weights:
         merged = whole(weight.detach().clone() if weight.requires_grad else weight.detach())
         for layer in adapters[weight]:

@@ -48,11 +48,10 @@ def token_budget(model: PreTrainedModel, dtype: torch.dtype) -> int:
     inner = getattr(config, "intermediate_size", None) or 2 * width
     inner = max(inner) if isinstance(inner, list) else inner
     inner *= getattr(config, "num_experts_per_tok", None) or 1
-    per_token = getattr(config, "num_hidden_layers", 1) * (
-        8 * width + (8 * width + 4 * inner) * dtype.itemsize
-    )
-    # A gradient and Adam's two moments for each weight that learns, and the sampler's copy of all.
-    to_come = sum(x.numel() * (12 * x.requires_grad + dtype.itemsize) for x in model.parameters())
+    per_layer = 8 * width + (8 * width + 4 * inner) * dtype.itemsize
+    per_token = getattr(config, "num_hidden_layers", 1) * per_layer
+    # The sampler copies every weight. One that learns also has a gradient, two moments and a reference.
+    to_come = sum(x.numel() * (dtype.itemsize + 16 * x.requires_grad) for x in model.parameters())
     free = free_bytes(model.device)
     most = _GPU_TOKENS if model.device.type == "cuda" else max(_CPU_ACTIVATIONS / per_token, _CPU_TOKENS)
     fitting = max(free - to_come, free / 4) / 2 / per_token

@@ -150,10 +150,11 @@ class _Rollout:
         # Past LongRoPE's switch all that is cached is out of date, so a text starts again as a prompt.
         short, long = list[Request](), list[Request]()
         for query, rows in zip(queries, bounds, strict=True):
-            end = int(min(self.snapshot.policy.network.rope_switch + 1 - len(query.tokens), horizon))
-            (short if end > 0 else long).append(
-                Request(query.tokens, range(*rows), 0, end if end > 0 else horizon)
-            )
+            room = self.snapshot.policy.network.rope_switch + 1 - len(query.tokens)
+            if room > 0:
+                short.append(Request(query.tokens, range(*rows), 0, int(min(room, horizon))))
+            else:
+                long.append(Request(query.tokens, range(*rows), 0, horizon))
         if short:
             self.snapshot.decode(short, sheet, stops, temperature)
         for prompt, episodes, _, end in short:

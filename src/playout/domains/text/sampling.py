@@ -45,10 +45,8 @@ def make_player(
         form = PromptFormat(prefix=own.prefix or "", suffix=own.suffix or "", chat=config.chat or own.chat)
     else:
         source = Pretrained(config.model, config.trust_remote_code)
-        policy, tokenizer = (
-            LanguagePolicy(source.causal(backend.dtype).requires_grad_(False), backend),
-            source.tokenizer(),
-        )
+        policy = LanguagePolicy(source.causal(backend.dtype).requires_grad_(False), backend)
+        tokenizer = source.tokenizer()
     model = policy.requires_grad_(False).model
     policy.max_rows = config.batch_size * config.samples_per_problem
     room = room_for_query(

@@ -135,7 +135,7 @@ def export_merged(run: str | os.PathLike[str], out: str | os.PathLike[str], trus
     with draft_run(Path(out)) as draft:
         tuned = TunedModel.from_run(RunFolder(Path(run)), trust_remote_code)
         model = tuned.adapters.wrapper.merge_and_unload() if tuned.adapters else tuned.policy.model
-        dtype = tuned.source.config().dtype
+        dtype = tuned.source.config().dtype or torch.float32
         for weight in model.parameters():
             weight.data = weight.data.to(dtype)
         with saving(draft.path, tuned.tokenizer) as scratch:
