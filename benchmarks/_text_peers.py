@@ -54,7 +54,7 @@ def trl(work: Work, prompts: Sequence[Conversation], micro_batch: int = 0, **set
     chosen = {
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": replies // micro_batch,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "bf16": work.dtype == "bfloat16",
         "use_transformers_continuous_batching": gpu,
         "generation_kwargs": {} if work.stops else {"eos_token_id": -1},
@@ -199,7 +199,7 @@ def _llama_server(work: Work, model: Any, flags: Sequence[str]) -> Iterator[Call
         line = ["llama-server", "--model", file, "--host", "127.0.0.1", "--port", port, "--offline"]
         line += ["--threads", torch.get_num_threads(), "--cache-type-k", "f32", "--cache-type-v", "f32"]
         line += ["--parallel", slots, "--ctx-size", slots * (work.prompt_length + work.reply_length + 1)]
-        line += ["--cache-ram", 0]
+        line += ["--cache-ram", 0, "--device", "none", "--flash-attn", "off"]  # BLAS and that are slower
         with log.open("w") as sink:
             server = subprocess.Popen([*map(str, line), *flags], stdout=sink, stderr=sink)
         try:

@@ -16,6 +16,7 @@ import playout
 from playout.core.backend import seeded_globals
 from playout.domains.text import TextSampleConfig, export, memory, sample
 from playout.domains.text.adapters import Adapters
+from playout.domains.text.decoder import Decoder
 from playout.domains.text.head import Head
 from playout.domains.text.models import Pretrained
 from playout.domains.text.policy import LanguagePolicy
@@ -105,11 +106,11 @@ def test_the_budget_follows_a_containers_limit(monkeypatch, membership, folder, 
 
 
 @pytest.mark.parametrize(
-    ("method", "flag"), [("__call__", "--micro-batch"), ("_score_with_slope", "--max-batch-tokens")]
+    ("method", "flag"),
+    [((Decoder, "run"), "--micro-batch"), ((Head, "_score_with_slope"), "--max-batch-tokens")],
 )
 def test_running_out_of_memory_gives_one_line_with_what_to_lower(monkeypatch, cli, model, tune, method, flag):
-    monkeypatch.setattr(Head, method, lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    monkeypatch.setattr("playout.domains.text.probe._decoded_padded", lambda *_: torch.zeros(1))
+    monkeypatch.setattr(*method, lambda *_: torch.empty(2**60, dtype=torch.uint8))
     task = ["--prompts", "prompts.txt", "--reward", "tests.tiny_text:goodness", "--response-length", 4]
     last = cli("text", "train", "--model", model, *task, status=1).err.splitlines()[-1]
     assert last.startswith("error: out of memory in")

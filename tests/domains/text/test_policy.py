@@ -139,7 +139,7 @@ def test_a_batchs_logits_never_exist_together(monkeypatch, rng, rank):
                 self.rows = max(self.rows, result.numel() // 12)
             return result
 
-    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 20 * 12)
+    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 16 * 12)
     model = tiny("gpt2")
     if rank:
         Adapters(model, rank)
@@ -150,9 +150,9 @@ def test_a_batchs_logits_never_exist_together(monkeypatch, rng, rank):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
             total = policy.score(episodes).logprobs.sum()
         total.backward()
-    assert largest.rows == 20  # of the 240 steps
+    assert largest.rows == 16  # of the 240 steps
     assert kept
-    assert (20, 12) not in kept
+    assert (16, 12) not in kept
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])

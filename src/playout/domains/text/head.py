@@ -14,6 +14,7 @@ from playout.domains.text.layers import ROW_STEP, product
 
 # On the CPU, 32 MB: the allocator reuses blocks of that size, but asks the system anew for larger ones.
 _LOGITS_AT_ONCE = {"cpu": 8_000_000, "other": 2**26}
+_STRIP = 8
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,12 @@ class Head:
         parts = []
         for chunk in zip(states.split(size), tokens.split(size), strict=True):
             if not torch.is_grad_enabled():
-                parts.append(self._score(*chunk, temperature))
+                parts.append(self._score_in_strips(self(chunk[0]), chunk[1], temperature))
             elif frozen and not entropy_gradient:
                 parts.append(self._score_with_slope(*chunk, temperature))
             else:
                 parts.append(checkpoint(self._score, *chunk, temperature, use_reentrant=False))
-        logprobs, entropies = zip(*parts, strict=True)
-        return torch.cat(logprobs), torch.cat(entropies)
+        return _joined(parts)
 
     def _score(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         return _figures(self(states), tokens, temperature)[:2]
@@ -67,19 +67,35 @@ class Head:
         """∂ log p(a) / ∂h = Σ_v (1[v = a] − p_v)·∂logit_v/∂h / temperature, which is small enough to keep."""
         assert self.layer is not None
         with torch.no_grad():
-            logits = self(states)
-            logprobs, entropy, p = _figures(logits, tokens, temperature)
-            p[torch.arange(len(p), device=p.device), tokens] -= 1
-            if self.cap:
-                p *= 1 - (logits / self.cap).square()
-            slope = product(p, self.layer.weight.T).float() * (
+            logprobs, entropy = self._score_in_strips(
+                logits := self(states), tokens, temperature, overwrite=True
+            )
+            slope = product(logits, self.layer.weight.T).float() * (
                 -self.scale / max(temperature, MIN_TEMPERATURE)
             )
         return logprobs + ((states - states.detach()) * slope).sum(1), entropy
+
+    def _score_in_strips(
+        self, logits: Tensor, tokens: Tensor, temperature: float, overwrite: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """A strip stays in a CPU's cache. `overwrite` turns the logits into (p_v − 1[v = a])·∂cap."""
+        size, parts = _STRIP if logits.is_cpu else len(logits), []
+        for strip, chosen in zip(logits.split(size), tokens.split(size), strict=True):
+            logprobs, entropy, p = _figures(strip, chosen, temperature)
+            parts.append((logprobs, entropy))
+            if overwrite:
+                p[torch.arange(len(p), device=p.device), chosen] -= 1
+                strip.copy_(p * (1 - (strip / self.cap).square()) if self.cap else p)
+        return _joined(parts)
+
+
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    logprobs, entropies = zip(*parts, strict=True)
+    return torch.cat(logprobs), torch.cat(entropies)
 
 
 def _figures(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     with torch.autocast(logits.device.type, enabled=False):
         logp = log_probabilities(logits, None, temperature)
         p = logp.exp()
-        return logp.gather(1, tokens[:, None])[:, 0], -torch.einsum("nv,nv->n", p, logp), p
+        return logp.gather(1, tokens[:, None])[:, 0], -(p * logp).sum(1), p

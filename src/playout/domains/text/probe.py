@@ -70,9 +70,7 @@ def probe(model: PreTrainedModel, dtype: torch.dtype) -> Network:
         network = replace(network, pads=agrees(lambda: _decoded_padded(network, texts)))
     if not network.packs_up_to:
         way = "padded rows" if network.pads else "the whole text for each token"
-        log.warning(
-            "%s does not suit packed tokens; it will run more slowly, on %s", type(model).__name__, way
-        )
+        log.warning("%s does not suit packed tokens; it runs slower, on %s", type(model).__name__, way)
     return network
 
 
