@@ -19,6 +19,9 @@ from unittest import mock
 
 import playout
 import playout.domains
+from playout.cli.commands import COMMANDS
+from playout.cli.help import default_cases
+from playout.cli.parsing import ALIASES
 
 STORED = Path(__file__).parents[1] / "stored"
 EXISTS, REQUIRED = "exists", "is required"
@@ -52,7 +55,7 @@ def _met(demand, before):
 
 
 def surface():
-    return {*python_facts(), *script_facts()}
+    return {*python_facts(), *script_facts(), *unset_facts()}
 
 
 def python_facts():
@@ -156,11 +159,27 @@ def script_facts():
         yield from command_facts(f"playout {command}", ask(scripts["playout"], *command.split(), "--help"))
 
 
+def unset_facts():
+    """Which flags are left unset, as help no longer says, and the values that a run then gives them."""
+    for name, command in COMMANDS.items():
+        for field in dataclasses.fields(command.flags()):
+            if field.default in (None, ()):
+                shown = "None" if field.default is None else "nothing"
+                negation = ["no-"] * (field.type == bool | None)
+                own = [f"--{no}{field.name.replace('_', '-')}" for no in ("", *negation)]
+                for flag in (*own, *ALIASES.get(field.name, ())):
+                    yield Fact(f"playout {name}", f"{flag} defaults to {shown}")
+        for flag, learners in default_cases(command.config, {}).items():
+            for learner, defaults in learners.items():
+                line = " ".join(filter(None, ["playout", name, learner and f"--learner {learner}", flag]))
+                yield from (Fact(line, f"{key} is {value!r}") for key, value in defaults.items())
+
+
 def ask(main, *arguments):
     """What a console script prints when given these arguments, or nothing if it refuses them."""
     with (
         mock.patch.object(sys, "argv", ["playout", *arguments]),
-        mock.patch.dict("os.environ", COLUMNS="500"),
+        mock.patch.dict("os.environ", COLUMNS="120"),  # any wider, and boxes stand side by side
         redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as printed,
         redirect_stderr(io.StringIO()),
     ):
@@ -176,7 +195,7 @@ def command_facts(name, help_text):
     if help_text:
         yield Fact(name, EXISTS)
     place = 0
-    for title, usage, words in _rows(help_text):
+    for title, usage, words in rows(help_text):
         if usage.startswith("-"):
             keys = re.findall(r"(?:^|, )(--?\w[\w.-]*)", usage)
             values = usage.rpartition(keys[-1])[2].strip()
@@ -193,7 +212,7 @@ def command_facts(name, help_text):
             yield Fact(name, f"{' or '.join(keys)} {REQUIRED}")
 
 
-def _rows(help_text):
+def rows(help_text):
     """For each row in the boxes of a help text: the title of its box, how it is typed, and its words."""
     for title, box in re.findall(r"╭─ (.*?) ─*╮\n(.*?)╰", help_text, re.DOTALL):
         lines = "\n".join(line[2:-1].rstrip() for line in box.splitlines())

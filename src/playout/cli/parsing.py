@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import inspect
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, fields, make_dataclass, replace
@@ -78,9 +77,9 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
         check_values(command.config, {"learner": learner})
     stored = read_config(_existing(path), command.config) if path else {}
     if {"-h", "--help"} & {*arguments}:
-        stored = {
-            key: type(x)(printable(str(x))) if isinstance(x, str | Path) else x for key, x in stored.items()
-        }
+        from playout.cli.help import print_help
+
+        print_help(name, command, stored)
     flags = command.flags()
     required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
     passes_on: Any = hasattr(command.options, "passed_on")
@@ -89,7 +88,6 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
         args=arguments,
         prog=f"playout {name}",
         default=flags(**(required | stored)),
-        description=inspect.getdoc(command.options if "run" in required else command.config),
         config=[DisallowNone],
         return_unknown_args=passes_on,
     )

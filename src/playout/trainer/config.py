@@ -1,5 +1,8 @@
 """Settings that mean the same in every domain. Each field is also a flag, and its docstring the help.
 
+For a field that is None, `--help` adds what `defaults_of` gives it, or else the rule that ends its
+docstring, from "By default" on.
+
 A command's config inherits the parts that it needs, and a part inherits nothing. This module stays
 free of torch, so that `--help` answers at once.
 """
@@ -132,11 +135,11 @@ class RunConfig:
     seed: Natural = 0
     """Decides every random choice."""
     steps: Count | None = None
-    """How many updates to make. By default, the domain decides."""
+    """How many updates to make."""
     stop_at: float | None = None
-    """Stop once the 95% interval of the dev return lies at or above this."""
+    """Stop once the 95% interval of the validation return lies at or above this."""
     eval_every: Count = 10
-    """Updates between evaluations on the dev problems, which select the policy to keep."""
+    """Updates between evaluations on the validation problems, which select the policy to keep."""
     checkpoint_every: Count = 10
     """Updates between checkpoints."""
     device: str = "auto"
@@ -146,6 +149,14 @@ class RunConfig:
 
     _unsuited: ClassVar[dict[str, str]] = {}
     """Why a family of learners is not on offer. The key * stands for all the others."""
+    _variants: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """The settings, besides the learner, that `_defaults` depends on, with their other values."""
+    _rules: ClassVar[dict[str, str]] = {}
+    """In words, the defaults of inherited fields that depend on the task or the data. {} is the usual."""
+
+    def _defaults(self) -> dict[str, Any]:
+        """The domain's own, which replace its learner's."""
+        return {}
 
     def _code(self) -> dict[str, str]:
         """The fields whose values name Python code to import."""
@@ -170,25 +181,25 @@ class LearnConfig:
     batch_size: Count = 128
     """Problems in each update."""
     samples_per_problem: Natural | None = None
-    """Episodes sampled for each problem in an update."""
+    """The group size: episodes sampled for each problem in an update."""
     learning_rate: Positive | None = None
-    """Adam's step size."""
+    """The optimiser's step size."""
     entropy: NonNegative | None = None
     """Weight of the entropy bonus."""
     epochs: Count | None = None
-    """Passes over each batch (ppo, rloo, grpo)."""
+    """Passes over each batch."""
     minibatches: Count | None = None
-    """Optimiser steps in each pass (ppo, rloo, grpo), or in each update (the Q learners)."""
+    """Optimiser steps in each pass, or for Q-learning in each update."""
     clip: Positive | None = None
-    """How far a probability ratio may move from 1 and still pay (ppo, rloo, grpo)."""
+    """PPO's clip range: how far a probability ratio may move from 1 and still pay."""
     kl_coef: NonNegative | None = None
-    """Cost of each nat of KL from the initial policy (ppo, rloo, grpo)."""
+    """The KL penalty: the cost of each nat of KL from the reference model, which is the initial policy."""
     kl_target: Positive | None = None
-    """KL for each episode that the cost is steered toward (ppo, rloo, grpo)."""
+    """Adapt the KL penalty, to reach this much KL in an episode."""
     gamma: Fraction | None = None
-    """Discount (ppo, and the Q learners)."""
+    """The discount factor."""
     lam: Fraction | None = None
-    """The lambda of GAE (ppo) or of the return (q, double-q, sarsa)."""
+    """The lambda of GAE, or for Q-learning of the return."""
 
     _learners: ClassVar[Learners] = POLICY_LEARNERS
 
@@ -196,11 +207,11 @@ class LearnConfig:
 @dataclass(frozen=True, kw_only=True)
 class QConfig:
     epsilon: Fraction | None = None
-    """The chance of a random action while training (q, double-q, sarsa, mc)."""
+    """The chance of a random action while training."""
     memory: Count | None = None
-    """Batches of episodes that are kept to learn from again (q, double-q, sarsa, mc)."""
+    """The size of the replay buffer, in batches of episodes."""
     target_every: Count | None = None
-    """Optimiser steps between copies to the target network (q, double-q, sarsa, mc)."""
+    """Optimiser steps between copies to the target network."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,29 +219,29 @@ class BufferConfig:
     buffer_size: Count | None = None
     """How many solutions a problem's buffer gathers. Those that are given are all kept."""
     buffer_draws: Count | None = None
-    """Learn from this many draws from each buffer, in place of the exact sum over it."""
+    """Learn from this many draws from each buffer. By default, the exact sum over it."""
     buffer_top: Count | None = None
-    """Learn from only this many of each buffer's heaviest solutions."""
+    """Learn from only this many of each buffer's heaviest solutions. By default, all."""
     add_greedy: bool = False
     """Try the policy's greedy episodes for a place in the buffers, as well as its samples."""
     explore: Natural | None = None
     """Updates in which a copy of the policy first fills the buffers, while it learns by IML."""
     raml_temperature: Positive | None = None
-    """An episode weighs exp(return / this) (raml)."""
+    """An episode weighs exp(return / this)."""
     auxiliary: Literal["counts", "features"] | None = None
-    """The auxiliary reward: tied weights on matching n-gram counts, or one for each feature (merl, borl)."""
+    """The auxiliary reward: tied weights on matching n-gram counts, or one for each feature."""
     meta_learning_rate: NonNegative | None = None
-    """Adam's step size for the auxiliary reward. 0 leaves it as it starts (merl)."""
+    """Adam's step size for the auxiliary reward. 0 leaves it as it starts."""
     merl_form: Literal["posterior", "original"] | None = None
-    """Ours, or the paper's weights and dev objective (merl)."""
+    """Playout's weights and validation objective, or the paper's."""
     warm_start: Natural | None = None
-    """How many of the updates are plain MAPO, before the auxiliary reward comes in (merl)."""
+    """How many of the updates are plain MAPO, before the auxiliary reward comes in."""
     trials: Count | None = None
-    """How many auxiliary rewards to try (borl)."""
+    """How many auxiliary rewards to try."""
     trial_steps: Count | None = None
-    """Updates that each trial trains for (borl)."""
+    """Updates that each trial trains for."""
     inverse_steps: Count | None = None
-    """Updates that fit the inverse model (inverse)."""
+    """Updates that fit the inverse model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,23 +249,23 @@ class ESConfig:
     workers: Workers = 1
     scheduler: Scheduler = None
     directions: Count | None = None
-    """Random directions to try in each update (es)."""
+    """Random directions to try in each update."""
     sigma: Positive | None = None
-    """The standard deviation of the noise on each weight (es)."""
+    """The standard deviation of the noise on each weight."""
     differences: Literal["antithetic", "forward"] | None = None
-    """Compare each direction with its opposite, or with the unperturbed policy (es)."""
+    """Compare each direction with its opposite, or with the unperturbed policy."""
     top_directions: Count | None = None
-    """Learn from only this many directions: those with the highest returns (es)."""
+    """Learn from only this many directions: those with the highest returns. By default, all."""
     shaping: Literal["standardized", "ranked", "none"] | None = None
-    """How an update's returns are rescaled (es)."""
+    """How an update's returns are rescaled."""
     gradient: Literal["monte-carlo", "ridge", "lasso", "least-squares"] | None = None
-    """How the gradient is estimated from them (es)."""
+    """How the gradient is estimated from them."""
     optimizer: Literal["adam", "momentum"] | None = None
-    """What follows the gradient (es)."""
+    """The optimiser that follows the gradient."""
     momentum: Annotated[float, Interval(ge=0, lt=1)] | None = None
-    """How much of its last step --optimizer momentum keeps; by default none (es)."""
+    """How much of its last step --optimizer momentum keeps. By default, 0."""
     population_batch: Count | None = None
-    """Perturbed policies that play as one batch. Workers take a batch each (es)."""
+    """Perturbed policies that play as one batch. Workers take a batch each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -299,11 +310,15 @@ class SampleConfig(_OnRun, PlayConfig):
     features: bool = False
     """Add a column with each episode's features (maze)."""
 
+    _rules: ClassVar[dict[str, str]] = {"temperature": "1"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(_OnRun, PlayConfig):
     judge: str | None = None
     """A second opinion: a reward run, a Hugging Face classifier or MODULE:NAME (text)."""
+
+    _rules: ClassVar[dict[str, str]] = {"temperature": "greedy, or for text the temperature of training"}
 
     def _code(self) -> dict[str, str]:
         return {"judge": self.judge} if self.judge and names_object(self.judge) else {}
@@ -318,20 +333,30 @@ def with_defaults(config: C, **defaults: Any) -> C:
     return replace(config, **unset)  # type: ignore[type-var]
 
 
-def resolved(config: C, **defaults: Any) -> C:
-    """`config` with a domain's `defaults` filled in, and then its learner's. It refuses what cannot work.
+def defaults_of(config: Any, **found: Any) -> dict[str, Any]:
+    """Its learner's defaults, then its domain's, then those `found` in the task or the data.
 
     A domain may give defaults for all its learners. Those that this one lacks are dropped.
     """
+    if not hasattr(config, "learner"):
+        return config._defaults() | found
+    every, foreign = config._learners[config.learner] | config._defaults() | found, _foreign(config)
+    return {key: value for key, value in every.items() if key not in foreign}
+
+
+def _foreign(config: Any) -> set[str]:
+    """The settings that only other learners take."""
+    return {key for own in config._learners.values() for key in own} - config._learners[config.learner].keys()
+
+
+def resolved(config: C, **found: Any) -> C:
+    """`config` with `defaults_of` it filled in. It refuses what cannot work."""
     given: Any = config
-    learner, learners = given.learner, given._learners
-    foreign = {key for settings in learners.values() for key in settings} - learners[learner].keys()
-    for key in sorted(foreign):
+    for key in sorted(_foreign(config)):
         if getattr(config, key) is not None:
-            takers = ", ".join(name for name, settings in learners.items() if key in settings)
-            raise InputError(f"{key} is a setting of {takers}; it means nothing to {learner}")
-    defaults = learners[learner] | {key: value for key, value in defaults.items() if key not in foreign}
-    _check(vars(config := with_defaults(config, **defaults)), learner)
+            takers = ", ".join(name for name, settings in given._learners.items() if key in settings)
+            raise InputError(f"{key} is a setting of {takers}; it means nothing to {given.learner}")
+    _check(vars(config := with_defaults(config, **defaults_of(config, **found))), given.learner)
     return config
 
 

@@ -13,9 +13,9 @@ import playout
 from playout import Forced, InputError, PlayoutError, rollout
 from playout.domains.text import TextConfig, TextSampleConfig, export, sample, score
 from playout.domains.text.decoder import Decoder
-from playout.domains.text.defaults import resolve
 from playout.domains.text.metrics import is_degenerate
 from playout.domains.text.policy import LanguagePolicy
+from playout.domains.text.recipe import prepare
 from playout.io.folder import read_metrics
 from playout.trainer.storage import load_state
 from tests.kinds import learned
@@ -286,8 +286,8 @@ def test_a_models_own_code_runs_only_on_request(tune, model, monkeypatch, tmp_pa
 
 def test_presets_and_the_original_recipe():
     def resolved(**settings):
-        config = resolve(TextConfig(model="m", prompts=Path(), reward="r", **settings))
-        assert resolve(config) == config
+        config = prepare(TextConfig(model="m", prompts=Path(), reward="r", **settings), Path())
+        assert prepare(config, Path()) == config
         return vars(config)
 
     original = {"learner": "ppo", "lora_rank": 0}

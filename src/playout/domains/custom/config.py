@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
@@ -17,9 +17,11 @@ from playout.trainer.config import (
     QConfig,
     RewardTimeout,
     RunConfig,
+    exploration,
 )
 
 _SEARCHING = {name: settings | {"search": None} for name, settings in BUFFER_LEARNERS.items()}
+PASS_FAIL_DEFAULTS = {"steps": 300, "search": 1000, "buffer_size": 64}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +37,19 @@ class TaskConfig(ESConfig, QConfig, BufferConfig, LearnConfig, RunConfig):
     width: Count = 64
     """Units in each hidden layer of the network that is used if the setup has no policy."""
     search: Natural | None = None
-    """Begin by verifying this many of each problem's shortest sequences (a PassFail, with buffers)."""
+    """Begin by verifying this many of each problem's shortest sequences."""
     reward_timeout: RewardTimeout = None
 
     _learners: ClassVar[Learners] = POLICY_LEARNERS | Q_LEARNERS | _SEARCHING | ES_LEARNER
+    _rules: ClassVar[dict[str, str]] = {
+        **{key: f"{{}}; for a PassFail: {value}" for key, value in PASS_FAIL_DEFAULTS.items()},
+        "auxiliary": "features if the task gives any, otherwise counts",
+        "explore": f"{{}}; if no solution is known or searched for: {exploration('merl')} for "
+        + "/".join(filter(exploration, BUFFER_LEARNERS)),
+    }
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"steps": 200}
 
     def _code(self) -> dict[str, str]:
         return {"task": self.task}

@@ -14,7 +14,7 @@ from playout.core.backend import generator
 from playout.core.batch import count_rows, leaves, take
 from playout.core.checks import count_actions
 from playout.core.types import Setup
-from playout.domains.custom.config import TaskConfig
+from playout.domains.custom.config import PASS_FAIL_DEFAULTS, TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
 from playout.domains.custom.sequences import Cases, search, sequence_setup
@@ -26,9 +26,6 @@ from playout.trainer.config import exploration, resolved
 from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 
-_STEPS = 200
-_PASS_FAIL = {"steps": 300, "search": 1000, "buffer_size": 64}
-
 
 def prepare(config: TaskConfig, data: Path) -> TaskConfig:
     return config  # its defaults depend on what `recipe` imports
@@ -39,7 +36,7 @@ def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
     if isinstance(found, PassFail):
         found = replace(found, verify=watched(found.verify, "the verifier", config.reward_timeout))
         known = found.solutions is not None or config.search != 0
-        workspace.config = config = _resolved(config, "mml", known, **_PASS_FAIL)
+        workspace.config = config = _resolved(config, "mml", known, **PASS_FAIL_DEFAULTS)
         finder = partial(search, config.search) if config.search else None
         return pass_fail_recipe(
             config, workspace, sequence_setup(found, config.width), finder, identities=_identities
@@ -48,7 +45,7 @@ def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
         raise InputError(
             f"search enumerates the sequences of a playout.PassFail, and {config.task} is a Setup"
         )
-    workspace.config = config = _resolved(config, "ppo", found.solutions is not None, steps=_STEPS)
+    workspace.config = config = _resolved(config, "ppo", found.solutions is not None)
     return pass_fail_recipe(config, workspace, _completed(found, config))
 
 

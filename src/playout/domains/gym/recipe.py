@@ -101,7 +101,6 @@ def _close(envs: list[Env]) -> None:
         env.close()
 
 
-_STEPS = 300
 TEST_SEEDS = range(100)
 DEV_SEEDS = range(1_000_000, 1_000_032)
 TRAIN_SEEDS = range(2_000_000, 2_100_000)
@@ -114,7 +113,7 @@ def prepare(config: GymConfig, data: Path) -> GymConfig:
     if config.steps is None and config.max_episode_steps is None and not _arguments(config):
         # The threshold was set for the environment as it is registered.
         config = with_defaults(config, stop_at=spec.reward_threshold)
-    return resolved(config, steps=_STEPS, max_episode_steps=spec.max_episode_steps)
+    return resolved(config, max_episode_steps=spec.max_episode_steps)
 
 
 def recipe(config: GymConfig, workspace: Workspace) -> Recipe:

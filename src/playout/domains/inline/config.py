@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
@@ -19,6 +19,10 @@ from playout.trainer.config import (
 
 Share = Annotated[float, Interval(ge=0, lt=1)]
 TIMEOUT = 300.0
+SIZES: dict[str, dict[str, Any]] = {
+    "compact": {"hidden": (64, 32), "quantiles": 256},
+    "reference": {"hidden": (64, 64, 64, 64), "quantiles": 1000},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +38,7 @@ class CorpusConfig:
     flags: str = ""
     """Added to every compile, as in --flags="-Iinclude -std=c++17"."""
     project: str | None = None
-    """Make it all one project of this name. By default, a project is named after its folder."""
+    """Make it all one project of this name. By default, each project has its folder's name."""
     exclude: Annotated[tuple[str, ...], arg(metavar="PATTERN [PATTERN ...]")] = ()
     """Leave out the sources whose paths end like this, as in 'tests/*'."""
     clang: str | None = None
@@ -42,9 +46,9 @@ class CorpusConfig:
     split: Literal["auto", "project", "module"] = "auto"
     """What is held out whole. auto is project if there are five or more."""
     dev_share: Share = 0.15
-    """The share that is held out to select the policy."""
+    """The share that is held out for validation, which selects the policy."""
     test_share: Share = 0.2
-    """The share that is held out to judge the result."""
+    """The share that is held out to test the result."""
     seed: Natural = 0
     """Decides the split."""
     timeout: Positive = TIMEOUT
@@ -94,17 +98,17 @@ class InlineConfig(_OnCorpus, ESConfig, RunConfig):
     network: Literal["compact", "reference"] = "compact"
     """compact corrects a prior that agrees with clang. reference is MLGO's, and begins by cloning clang."""
     hidden: Annotated[tuple[Count, ...] | None, arg(metavar="WIDTH [WIDTH ...]")] = None
-    """The hidden layers. By default 64 32 for compact, and 64 64 64 64 for reference."""
+    """The widths of the hidden layers."""
     quantiles: Count | None = None
-    """How many to keep of each feature. By default 256 for compact, and 1000 for reference."""
+    """How many to keep of each feature."""
     search_steps: Natural | None = None
     """Updates that learn from searching 12 modules each. By default, enough for 4 passes, up to 100."""
     learning_rate: Positive | None = None
-    """The optimiser's step size (es)."""
+    """The optimiser's step size."""
     batch_size: Count = 1
-    """Modules on which each direction is tried (es)."""
+    """Modules on which each direction is tried."""
     eval_every: Count = 5
-    """Updates between evaluations on the dev modules, which select the policy to keep."""
+    """Updates between evaluations on the validation modules, which select the policy to keep."""
     checkpoint_every: Count = 1
     """Updates between checkpoints."""
     device: str = "cpu"
@@ -113,3 +117,7 @@ class InlineConfig(_OnCorpus, ESConfig, RunConfig):
     population_batch: ClassVar[None] = None  # type: ignore[misc]
     _learners: ClassVar[Learners] = {"es": ES_DEFAULTS | {"steps": 20, "sigma": 0.05, "learning_rate": 0.001}}
     _unsuited: ClassVar[dict[str, str]] = {"*": "an episode is a run of clang, which only returns a size"}
+    _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"network": tuple(SIZES)}
+
+    def _defaults(self) -> dict[str, Any]:
+        return SIZES[self.network]

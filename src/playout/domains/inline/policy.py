@@ -19,6 +19,7 @@ from playout.core.collectors import Rows, next_rows
 from playout.core.types import Collector, Metrics, State
 from playout.core.vectors import set_vector
 from playout.domains.inline.compiler.clang import BLOCKS, DEFAULT
+from playout.domains.inline.config import SIZES
 from playout.domains.inline.environment import Examples, InliningEnv, join
 from playout.domains.inline.modules import Module
 from playout.domains.inline.network import Network, close_call_prior, encode
@@ -58,8 +59,8 @@ class Design(NamedTuple):
 
 
 DESIGNS = {
-    "compact": Design(_COMPACT, (64, 32), 256, prior=True),
-    "reference": Design(_MLGO, (64, 64, 64, 64), 1000, prior=False),
+    "compact": Design(_COMPACT, **SIZES["compact"], prior=True),
+    "reference": Design(_MLGO, **SIZES["reference"], prior=False),
 }
 
 

@@ -48,11 +48,11 @@ def prepare(config: InlineConfig, data: Path) -> InlineConfig:
         corpus.clang()
         corpus.copy_bitcode(data)
         replace(corpus, path=data).save()
-    design, count = DESIGNS[config.network], len(_active(Corpus.open(data), "train"))
+    count = len(_active(Corpus.open(data), "train"))
     if not count:
         raise InputError(f"{config.corpus} has no training module with a call that could be inlined")
     search_steps = min(ceil(_PASSES * count / MODULES_PER_UPDATE), _MOST_SEARCH_STEPS)
-    return resolved(config, hidden=design.hidden, quantiles=design.quantiles, search_steps=search_steps)
+    return resolved(config, search_steps=search_steps)
 
 
 def recipe(config: InlineConfig, workspace: Workspace) -> Recipe:

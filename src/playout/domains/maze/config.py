@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
@@ -15,7 +15,15 @@ from playout.trainer.config import (
     LearnConfig,
     Learners,
     RunConfig,
+    exploration,
 )
+
+_TRAINING: dict[str, dict[str, Any]] = {
+    "relative": {"steps": 150, "learning_rate": 0.1},
+    "position": {"steps": 200, "learning_rate": 0.02},
+    "gru": {"steps": 400, "learning_rate": 0.01},
+    "original": {"steps": 2500, "learning_rate": 0.005},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +41,11 @@ class LayoutConfig:
     max_paths: Count = 10
     """How many of a maze's shortest paths the search keeps."""
     train_mazes: Count | None = None
-    """How many training mazes: by default 240, or all of a file."""
+    """How many training mazes. By default 240, or all of a file."""
     dev_mazes: Count | None = None
-    """How many dev mazes: by default 60, or all of a file."""
+    """How many validation mazes. By default 60, or all of a file."""
     test_mazes: Count | None = None
-    """How many test mazes: by default 1,000, or all of a file."""
+    """How many test mazes. By default 1,000, or all of a file."""
 
     def _instruction(self, path: list[int]) -> list[int]:
         return [self.vocabulary[action] for action in (path if self.order == "forward" else path[::-1])]
@@ -60,23 +68,21 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     """
 
     learner: Literal["rloo", "grpo", "es", BufferLearnerName] = "mml"
-    """How the policy is improved."""
     batch_size: Count = 240
-    """Problems in each update."""
     train: Path | None = None
-    """Mazes to learn from: a table, or a .pkl file of the original's."""
+    """Mazes to learn from: a table, or a .pkl file of the paper's code. By default, new ones."""
     dev: Path | None = None
-    """Mazes that select the policy to keep. Needed with --train."""
+    """Validation mazes, which select the policy to keep. Needed with --train."""
     test: Path | None = None
-    """Mazes to report on. With --train and without this, the dev mazes."""
+    """Mazes to report on. By default new ones, or with --train the validation mazes."""
     tokens: Count | None = None
-    """Instructions use the tokens from 1 to this. By default, to the largest in the vocabulary."""
+    """Instructions use the tokens from 1 to this. By default, the largest in the vocabulary."""
     network: Literal["relative", "position", "gru", "original"] = "relative"
     """The policy, from the strongest prior to the weakest."""
     paths: Literal["all", "gold", "none"] = "all"
     """The paths that training is given. gold is the oracle; with none, it has only pass or fail."""
     dev_paths: Literal["all", "gold", "none"] | None = None
-    """The same for the dev mazes, which only merl learns from. By default all, unless --paths is none."""
+    """The same for the validation mazes, which merl learns from. By default all, unless --paths is none."""
     scorer: Path | None = None
     """Keep only each training maze's top paths under this auxiliary reward: a run, or a JSON file."""
 
@@ -84,6 +90,19 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     _unsuited: ClassVar[dict[str, str]] = {
         "*": "its policy sees nothing after the instruction, so it has no states to give values to"
     }
+    _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"network": tuple(_TRAINING), "paths": ("none",)}
+
+    def _defaults(self) -> dict[str, Any]:
+        given = self.learner in BUFFER_LEARNERS and self.paths != "none"
+        return {
+            **_TRAINING[self.network],
+            **({} if given else {"explore": exploration(self.learner)}),
+            **({"sigma": 1.0} if self.network == "relative" else {}),
+            "samples_per_problem": 0 if given and self.learner != "raml" else 16,
+            "auxiliary": "counts",
+            "directions": 48,
+            "shaping": "ranked",
+        }
 
     def _tokens(self) -> int:
         return self.tokens or max(self.vocabulary)

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from playout.core.types import Setup, Solutions
 from playout.domains.maze.config import MazeConfig
@@ -23,19 +22,11 @@ from playout.domains.maze.task import (
     stack,
 )
 from playout.errors import InputError
-from playout.trainer.config import BUFFER_LEARNERS, SampleConfig, exploration, resolved, with_defaults
+from playout.trainer.config import BUFFER_LEARNERS, SampleConfig, resolved, with_defaults
 from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 
-_TRAINING: dict[str, dict[str, Any]] = {
-    "relative": {"steps": 150, "learning_rate": 0.1},
-    "position": {"steps": 200, "learning_rate": 0.02},
-    "gru": {"steps": 400, "learning_rate": 0.01},
-    "original": {"steps": 2500, "learning_rate": 0.005},
-}
-_SAMPLES = 16
 _SEARCHED = 256  # test mazes from which the report picks its pictures
-_EVOLUTION = {"directions": 48, "shaping": "ranked"}
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
@@ -51,8 +42,7 @@ def _resolved(config: MazeConfig) -> MazeConfig:
         raise InputError(
             f"tokens should be at least the vocabulary's {max(config.vocabulary)}, found {config.tokens}"
         )
-    keeps_buffers = config.learner in BUFFER_LEARNERS
-    if not keeps_buffers and (config.paths == "gold" or config.scorer):
+    if config.learner not in BUFFER_LEARNERS and (config.paths == "gold" or config.scorer):
         raise InputError(f"{config.learner} learns from no given paths, so it cannot use gold or a scorer")
     if config.scorer and config.paths != "all":
         raise InputError(f"a scorer picks among all of a maze's paths, but paths is {config.paths!r}")
@@ -60,14 +50,7 @@ def _resolved(config: MazeConfig) -> MazeConfig:
         config = with_defaults(config, dev_paths="none" if config.paths == "none" else "all")
     elif config.dev_paths:
         raise InputError(f"dev_paths is a setting of merl; it means nothing to {config.learner}")
-    given = keeps_buffers and config.paths != "none"
-    defaults: dict[str, Any] = {
-        "samples_per_problem": 0 if given and config.learner != "raml" else _SAMPLES,
-        "auxiliary": "counts",
-    }
-    defaults |= {} if given else {"explore": exploration(config.learner)}
-    defaults |= _EVOLUTION | ({"sigma": 1.0} if config.network == "relative" else {})
-    return resolved(config, **_TRAINING[config.network], **defaults)
+    return resolved(config)
 
 
 def recipe(config: MazeConfig, workspace: Workspace) -> Recipe:

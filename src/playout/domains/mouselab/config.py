@@ -129,7 +129,7 @@ class QConfig(_Random, BeliefsConfig, PolicyConfig, ExactConfig, EnvConfig):
     """A policy's Q for each legal action: the expected return of taking it and then following the policy."""
 
     samples: Annotated[int, Interval(ge=2)] | None = None
-    """Estimate each click's Q from this many rollouts, with a standard error. By default, Q is exact."""
+    """Estimate each click's Q from this many rollouts, with a standard error. By default, exact."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,7 @@ class SimulateConfig(_Random, PolicyConfig, ExactConfig, EnvConfig):
     trials: Path | None = None
     """A JSON file of ground truths. Without it, each episode has a ground truth of its own."""
     repeats: Count | None = None
-    """Episodes for each trial: by default 30, or with no trials 10,000 in all."""
+    """Episodes for each trial. By default 30, or with no trials 10,000 in all."""
     record: bool = False
     """Add each episode's clicks and state_rewards, so that fit can read the table."""
 
@@ -180,9 +180,9 @@ class FitConfig(_Random, ExactConfig, EnvConfig, _People):
     prunings: tuple[float, ...] = ()
     """The pruning levels to try in a forward search. By default, three, and none."""
     temperature: NonNegative | None = None
-    """Hold the temperature at this value."""
+    """Hold the temperature at this value. By default, fitted."""
     lapse: Fraction | None = None
-    """Hold the lapse rate at this value."""
+    """Hold the lapse rate at this value. By default, fitted."""
     folds: Natural = 5
     """Folds of each person's trials for the held-out likelihood, or 0 for none."""
 
@@ -201,19 +201,18 @@ class MouselabConfig(ESConfig, training.QConfig, LearnConfig, RunConfig, EnvConf
     learner: Literal["bayes", "ppo", "rloo", "grpo", "q", "double-q", "sarsa", "mc", "es"] = "bayes"
     """bayes searches for BMPS weights, trying one set in each update. The others train a network."""
     batch_size: Count | None = None  # type: ignore[assignment]
-    """Problems in each update. By default, 100,000 for bayes and 512 for a network."""
     form: Literal["stop", "cost"] | None = None
-    """Weigh clicks against a score for stopping (five weights) or against their cost (four) (bayes)."""
+    """Weigh clicks against a score for stopping (five weights) or against their cost (four)."""
     objective: Literal["return", "yoked"] | None = None
-    """Maximise the expected return, or the mean q of rollouts yoked to the clicks in --data (bayes)."""
+    """Maximise the expected return, or the mean q of rollouts yoked to the clicks in --data."""
     data: Path | None = None
-    """People's clicks, for the yoked objective (bayes)."""
+    """People's clicks, for the yoked objective."""
     trials: Path | None = None
-    """A JSON file of ground truths, if --data has no state_rewards (bayes)."""
+    """A JSON file of ground truths, if --data has no state_rewards."""
     block: str | None = None
-    """Use only the rows of --data in this block (bayes)."""
+    """Use only the rows of --data in this block."""
     width: Count | None = None
-    """Units in each of the network's two hidden layers (not bayes)."""
+    """Units in each of the network's two hidden layers."""
 
     _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
     _learners: ClassVar[Learners] = {

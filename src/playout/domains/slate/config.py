@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 from tyro.conf import Positional, arg
@@ -76,9 +76,9 @@ class _Log:
     width: Count = 32
     """Units in each hidden layer."""
     fit_steps: Count | None = None
-    """Optimiser steps for each model of the clicks. By default, from the size of the log."""
+    """Optimiser steps for each click model. By default, from the size of the log."""
     judges: Annotated[int, Interval(ge=2)] = 8
-    """How many judges to fit, each to its own resample of the held-out lists."""
+    """How many click models judge the result, each fitted to its own resample of the held-out lists."""
 
 
 _VALUES = {"learning_rate": 5e-3, "minibatches": 2, "gamma": 1.0, "epsilon": 0.2, "target_every": 20}
@@ -99,20 +99,20 @@ class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
     """How the generator learns. auto is rloo; q with --from-logs; supervised for MIND and LETOR."""
     first_entropy: NonNegative | None = None
     """Weight of the entropy bonus at the start, from which it falls to --entropy. By default 0.05, or
-    if --entropy is given, that throughout (ppo, rloo, grpo)."""
+    if --entropy is given, that throughout."""
     evaluator: EvaluatorKind | None = None
-    """The model of the clicks on a list. By default bigru, or pointwise for MIND and LETOR."""
+    """The click model that gives the reward. By default bigru, or pointwise for MIND and LETOR."""
     evaluators: Count = 2
     """How many evaluators to fit. The reward is their mean."""
     pessimism: NonNegative = 0.0
     """Take this many times the evaluators' standard deviation off the reward."""
     kl_coef: NonNegative | None = None
-    """Cost of each nat of KL from a model of the logging policy (ppo, rloo, grpo)."""
+    """The KL penalty: the cost of each nat of KL from a reference model of the logging policy."""
     select_by: Literal["evaluator", "judge"] = "evaluator"
-    """Whose opinion of the dev lists picks the weights to keep."""
+    """Whose opinion of the validation lists picks the weights to keep."""
     best_of: Count | None = None
-    """Serve the evaluator's pick of this many lists. By default 2, or 1 if the generator is not simply
-    trained to please it: from logs, or with a remedy."""
+    """Serve the evaluator's pick of this many lists. By default 2, or 1 with --from-logs, --kl-coef or
+    --pessimism, and for MIND and LETOR."""
     headline: Literal["auto", "judge", "off-policy"] = "auto"
     """Which estimate leads. auto is the doubly robust one if enough logged lists match, else the judge's."""
     batch_size: Count = 128
@@ -130,6 +130,9 @@ class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
         **ES_LEARNER,
         "supervised": {"learning_rate": 1e-2},
     }
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"steps": {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}.get(self.learner, 700)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +166,9 @@ class SlateOnlineConfig(_Log, QConfig, LearnConfig, RunConfig):
         "mbcal": _ROUND | {"gamma": 0.9},
         "supervised": _ROUND,
     }
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"steps": 20}
 
     def _code(self) -> dict[str, str]:
         return {"simulator": self.simulator} if names_object(self.simulator) else {}

@@ -38,7 +38,6 @@ from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, configured, rollouts_of
 from playout.trainer.results import Evaluation
 
-_ROUNDS = 20
 _LEVELS = 32
 _OTHER: dict[str, Architecture] = {"gru": "lstm", "lstm": "gru"}
 
@@ -50,7 +49,7 @@ def prepare(config: SlateOnlineConfig, data: Path) -> SlateOnlineConfig:
     for name in ("samples_per_problem", "entropy", "epochs", "minibatches", "clip", "kl_coef", "memory"):
         if getattr(config, name) is not None:
             raise InputError(f"{name} means nothing to slate online; see --round-batches")
-    config = resolved(config, steps=_ROUNDS)
+    config = resolved(config)
     config, schema = store_log(config, data, needs_clicks=fitted or config.from_logs)
     if fitted and not (schema.graded and schema.top < _LEVELS):
         raise InputError(

@@ -24,7 +24,6 @@ from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 from playout.trainer.results import Evaluation
 
-_STEPS, _OTHER_STEPS = {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}, 700
 _ATTEMPTS = 2
 _ON_POLICY, _FIRST_ENTROPY = ("rloo", "ppo", "grpo"), 0.05
 
@@ -43,8 +42,7 @@ def prepare(config: SlateConfig, data: Path) -> SlateConfig:
     config = with_defaults(config, best_of=_ATTEMPTS if trusted else 1)
     if config.learner in _ON_POLICY and config.entropy is None:  # a stored config always has one
         config = with_defaults(config, first_entropy=_FIRST_ENTROPY)
-    steps = _STEPS.get(config.learner, _OTHER_STEPS)
-    return resolved(config, steps=steps, evaluator="bigru" if schema.ordered else "pointwise")
+    return resolved(config, evaluator="bigru" if schema.ordered else "pointwise")
 
 
 def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:

@@ -1,9 +1,10 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tyro.conf import Positional, arg
 
+from playout.domains.text.defaults import PRESETS, text_defaults
 from playout.io.objects import names_object
 from playout.io.settings import Count, Natural, NonNegative, Positive
 from playout.trainer.config import (
@@ -25,10 +26,7 @@ Dtype = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class TextSampleConfig(PlayConfig):
-    """Continue prompts with a Hugging Face causal language model.
-
-    The temperature is 1 unless you give one. --nsamples 0 goes on until interrupted.
-    """
+    """Continue prompts with a Hugging Face causal language model. --nsamples 0 goes on until interrupted."""
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
     """A name on the Hugging Face hub, a folder, or a run of `playout text train`."""
@@ -50,6 +48,8 @@ class TextSampleConfig(PlayConfig):
     batch_size: Count = 32
     server: Servers = ()
 
+    _rules: ClassVar[dict[str, str]] = {"temperature": "1"}
+
     def _code(self) -> dict[str, str]:
         return {"model": self.model} if self.trust_remote_code else {}
 
@@ -61,7 +61,7 @@ class TextSampleConfig(PlayConfig):
 class TextConfig(LearnConfig, RunConfig):
     """Tune a Hugging Face causal language model to earn a reward while staying close to what it was.
 
-    A setting left as None comes from the preset, if there is one, or else suits the learner.
+    The reference model for the KL penalty is the model as it began.
     """
 
     model: str
@@ -71,30 +71,31 @@ class TextConfig(LearnConfig, RunConfig):
     reward: str
     """A run of `playout text reward`, a Hugging Face classifier, or a function as MODULE:NAME."""
     test_prompts: Path | None = None
-    """The prompts to report on. By default a tenth of the others, and at most 256, are held out."""
+    """The prompts to report on. By default a held-out tenth of the others, and at most 256."""
     preset: Literal["books", "cnndm", "tldr"] | None = None
-    """A task of Ziegler et al. 2019."""
+    """A task of Ziegler et al. 2019. With --learner ppo --lora-rank 0, it also sets the paper's batch size,
+    learning rate, KL penalty and length of training."""
 
     query_length: Count | None = None
-    """Keep this many tokens of each prompt. By default, all that the model has room for."""
+    """Keep this many tokens from the start of each prompt. By default, all that the model has room for."""
     response_length: Count | None = None
-    """The most tokens in a response (24)."""
+    """The most tokens in a response."""
     temperature: Positive | None = None
-    """The temperature that responses are drawn and scored at (1)."""
+    """The temperature that responses are drawn and scored at."""
     prefix: str | None = None
-    """Text before each query, which the policy sees and the reward does not."""
+    """Text before each prompt, which the policy sees and the reward does not."""
     suffix: str | None = None
-    """Text after each query, likewise."""
+    """Text after each prompt, likewise."""
     start_text: str | None = None
-    """One token. A query starts after the first, and prompts without it are skipped."""
+    """One token. A prompt starts after the first, and those without it are skipped."""
     end_text: str | None = None
-    """One token. A query ends on the last, and prompts without it are skipped."""
+    """One token. A prompt ends on the last, and those without it are skipped."""
     truncate_text: str | None = None
-    """One token. A response is judged up to the first, and gets the penalty if it has none."""
+    """One token. A response is scored up to the first, and gets --penalty if it has none."""
     truncate_after: Natural | None = None
-    """The 0-based place in a response from which that token counts (0)."""
+    """The 0-based place in a response from which --truncate-text counts."""
     penalty: float | None = None
-    """The reward of a response without that token (-1)."""
+    """The reward of a response without --truncate-text."""
     stop_at_eos: bool = False
     """End a response early at the model's end-of-text token."""
     chat: bool = False
@@ -103,7 +104,7 @@ class TextConfig(LearnConfig, RunConfig):
     reward_label: str | None = None
     """The class that a classifier rewards. By default, the positive one."""
     reward_reads: Literal["response", "both"] | None = None
-    """What a model judges. By default both, unless it has classes or its labels had no prompts."""
+    """What a reward model reads. By default both, unless it has classes or its labels had no prompts."""
     reward_scale: float = 1.0
     """Multiplies the reward."""
     reward_timeout: RewardTimeout = None
@@ -113,24 +114,28 @@ class TextConfig(LearnConfig, RunConfig):
     """The rank of the LoRA adapters, or 0 to train all the weights."""
     batch_size: Count | None = None  # type: ignore[assignment]
     """Prompts in each update."""
+    samples_per_problem: Natural | None = None
+    """The group size: responses sampled for each prompt in an update."""
     micro_batch: Count = 32
     """The most responses to sample or score at once. Raise it on a GPU."""
     max_batch_tokens: Count | None = None
-    """The most tokens in a training pass. By default, it follows from the free memory."""
+    """The most tokens in a training pass. By default, what the free memory allows."""
     dtype: Dtype = "auto"
     shard: bool = False
     """Under torchrun, divide the weights and the optimiser's state among the ranks, with FSDP2."""
     server: Servers = ()
     overlap: bool = False
     """Have the server sample the next batch while this one trains, with weights that are an update old."""
+    kl_target: Positive | None = None
+    """Adapt the KL penalty, to reach this much KL in a response. A --kl-coef given alone stays fixed."""
     kl_horizon: Count | None = None
-    """The episodes in which the KL cost may change by a fifth."""
+    """The responses in which the KL penalty may change by a fifth."""
     value_weight: NonNegative | None = None
-    """Weight of the value loss (ppo)."""
+    """Weight of the value loss."""
     value_clip: Positive | None = None
-    """How far a value may move in one update and still pay (ppo)."""
+    """How far a value may move in one update and still pay."""
     whiten_rewards: bool | None = None
-    """Give each minibatch's rewards unit variance, keeping their mean (ppo)."""
+    """Give each minibatch's rewards unit variance, keeping their mean."""
     adam_epsilon: Positive = 1e-5
     """Adam's epsilon, applied as TensorFlow 1 did."""
     max_grad_norm: NonNegative | None = None
@@ -149,6 +154,10 @@ class TextConfig(LearnConfig, RunConfig):
         "values": "it would turn the model's logits into action values, and leave no language model",
         "es": "it needs many episodes for each weight, and a language model has too many weights",
     }
+    _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"lora_rank": (0,), "preset": tuple(PRESETS)}
+
+    def _defaults(self) -> dict[str, Any]:
+        return text_defaults(self)
 
     def _code(self) -> dict[str, str]:
         named = {"model": self.model, "reward": self.reward}
@@ -166,7 +175,7 @@ class TextConfig(LearnConfig, RunConfig):
 class RewardConfig(RunConfig):
     """Fit a reward model to labels: best of N, chosen and rejected, comparisons or ratings.
 
-    The kind of label is told from the columns. Without --steps, training makes --epochs passes.
+    The kind of label is told from the columns.
     """
 
     labels: Annotated[Positional[Path], arg(metavar="LABELS")]
@@ -174,9 +183,9 @@ class RewardConfig(RunConfig):
     model: str = "distilbert/distilbert-base-uncased"
     """The causal or encoder model to start from: a name on the Hugging Face hub, or a folder."""
     test_labels: Path | None = None
-    """The labels to report on. By default a tenth of the others, and at most 1,000, are held out."""
+    """The labels to report on. By default a held-out tenth of the others, and at most 1,000."""
     max_labels: Count | None = None
-    """Use only this many labels from the start of the file."""
+    """Use only this many labels from the start of the file. By default, all."""
     label_tokenizer: str | None = None
     """The tokeniser of labels that are token ids. By default, GPT-2's."""
     max_length: Count | None = None
@@ -189,9 +198,9 @@ class RewardConfig(RunConfig):
     normalize_samples: Count = 256
     """How many samples. With no policy, they are the labels' own texts."""
     response_length: Count = 24
-    """Tokens in each of them."""
+    """Tokens in each of those samples."""
     temperature: Positive = 1.0
-    """The temperature that they are drawn at."""
+    """The temperature that those samples are drawn at."""
 
     lora_rank: Natural = 0
     """The rank of LoRA adapters, or 0 to train all the weights."""
@@ -202,7 +211,7 @@ class RewardConfig(RunConfig):
     epochs: Count = 1
     """Passes over the labels."""
     learning_rate: Positive | None = None
-    """Adam's first step size, which falls to 0 (5e-5, or 1e-3 with LoRA)."""
+    """Adam's first step size, which falls to 0."""
     adam_epsilon: Positive = 1e-5
     """Adam's epsilon, applied as TensorFlow 1 did."""
     trust_remote_code: bool = False
@@ -210,6 +219,12 @@ class RewardConfig(RunConfig):
     eval_every: Count = 100
     checkpoint_every: Count = 100
     threads: Natural = 0
+
+    _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"lora_rank": (8,)}
+    _rules: ClassVar[dict[str, str]] = {"steps": "enough for --epochs passes"}
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"learning_rate": 1e-3 if self.lora_rank else 5e-5}
 
     def _code(self) -> dict[str, str]:
         return {"model": self.model} if self.trust_remote_code else {}

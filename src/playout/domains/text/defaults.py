@@ -2,18 +2,10 @@
 
 from typing import Any
 
-from playout.domains.text.config import TextConfig
-from playout.errors import InputError
-from playout.trainer.config import (
-    resolved,
-    with_defaults,
-)
-
 _TASK = {"response_length": 24, "temperature": 1.0, "truncate_after": 0, "penalty": -1.0}
 _SUMMARY = {"query_length": 500, "response_length": 75, "suffix": "\n\nTL;DR:"}
 _SUMMARY |= {"truncate_text": "\n", "truncate_after": 55}
-_PRESETS: dict[str | None, dict[str, Any]] = {
-    None: {},
+PRESETS: dict[str, dict[str, Any]] = {
     "books": {
         "query_length": 64,
         "start_text": ".",
@@ -45,10 +37,9 @@ _SHORT: dict[str, dict[str, Any]] = {
 _ALL_WEIGHTS_RATE = 2e-5
 
 
-def resolve(config: TextConfig) -> TextConfig:
-    if config.overlap and not config.server:
-        raise InputError("overlap needs a server to sample on while this process trains; give --server URL")
-    defaults = _TASK | _PRESETS[config.preset] | {"entropy": 0.0, "minibatches": 1}
+def text_defaults(config: Any) -> dict[str, Any]:
+    """For a `TextConfig`."""
+    defaults = _TASK | PRESETS.get(config.preset, {}) | {"entropy": 0.0, "minibatches": 1}
     if config.learner == "ppo":
         defaults |= {"gamma": 1.0, "lam": 0.95}
     if config.learner == "ppo" and not config.lora_rank:
@@ -60,12 +51,4 @@ def resolve(config: TextConfig) -> TextConfig:
         defaults |= {} if config.lora_rank else {"learning_rate": _ALL_WEIGHTS_RATE}
     if config.kl_coef is not None:  # a cost that is given stays fixed, unless a target is given too
         defaults.pop("kl_target", None)
-    config = with_defaults(config, kl_coef=defaults["kl_coef"], kl_target=defaults.get("kl_target"))
-    config = resolved(config, **defaults)
-    assert config.response_length is not None
-    if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
-        raise InputError(
-            f"truncate_after should be below response_length, {config.response_length}, or every response "
-            f"gets the penalty; found {config.truncate_after}"
-        )
-    return config
+    return defaults

@@ -15,7 +15,6 @@ from playout.domains.text import findings, metrics
 from playout.domains.text.chat import plain
 from playout.domains.text.comparison import Comparison
 from playout.domains.text.config import TextConfig
-from playout.domains.text.defaults import resolve
 from playout.domains.text.models import Pretrained, context_length, lasting, weights_hash
 from playout.domains.text.prompts import read_prompts, write_prompts
 from playout.domains.text.queries import Query
@@ -26,9 +25,11 @@ from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Detokenizer
 from playout.domains.text.tuned import TunedModel, prompt_format
+from playout.errors import InputError
 from playout.io.terminal import logger
 from playout.trainer.config import (
     EvalConfig,
+    resolved,
 )
 from playout.trainer.recipe import (
     Learner,
@@ -47,7 +48,15 @@ _HELD_OUT = {"test": 256, "dev": 64}
 
 
 def prepare(config: TextConfig, data: Path) -> TextConfig:
-    config = resolve(config)
+    if config.overlap and not config.server:
+        raise InputError("overlap needs a server to sample on while this process trains; give --server URL")
+    config = resolved(config)
+    assert config.response_length is not None
+    if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
+        raise InputError(
+            f"truncate_after should be below response_length, {config.response_length}, or every response "
+            f"gets the penalty; found {config.truncate_after}"
+        )
     if not data.exists():
         _split(config, data)
         config = replace(config, model=lasting(config.model), reward=lasting(config.reward))

@@ -28,6 +28,7 @@ from playout.io.files import file_hash
 from playout.io.terminal import logger
 from playout.trainer.config import (
     EvalConfig,
+    defaults_of,
     with_defaults,
 )
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
@@ -46,7 +47,7 @@ def prepare(config: RewardConfig, data: Path) -> RewardConfig:
         config = replace(config, model=lasting(config.model), policy=config.policy and lasting(config.policy))
     count = len(read_labels(data / "train.jsonl").rows)
     steps = -(-config.epochs * count // config.batch_size)
-    return with_defaults(config, steps=steps, learning_rate=1e-3 if config.lora_rank else 5e-5)
+    return with_defaults(config, **defaults_of(config, steps=steps))
 
 
 def _split(config: RewardConfig, data: Path) -> None:
