@@ -23,7 +23,7 @@ def test_help_imports_nothing_heavy(command):
     assert f"playout {command}" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tyro" in imported
-    assert not imported & {"torch", "polars", "numpy", "pydantic", "gymnasium", "transformers"}
+    assert not imported & {"torch", "polars", "numpy", "pydantic", "gymnasium", "transformers", "filelock"}
 
 
 def test_flags_override_the_config_file_and_a_runs_config_reruns_it(cli):

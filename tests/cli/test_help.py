@@ -120,6 +120,12 @@ def test_a_flag_that_nobody_placed_stands_with_the_commands_own(monkeypatch):
     assert help_of("gym train")["--wind"] == ("gym options", "How hard it blows. (default: 0.0)")
 
 
+def test_a_suggested_flag_shows_no_none_either(cli):
+    said = cli("gym", "train", "CartPole-v1", "--lrr", status=2).err
+    assert "--learning-rate" in said
+    assert "None" not in said
+
+
 def test_a_config_file_supplies_the_defaults():
     Path("my.toml").write_text("learning-rate = 0.25")
     assert help_of("gym train", "--config", "my.toml")["--lr"][1].endswith("(default: 0.25)")

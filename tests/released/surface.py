@@ -20,6 +20,7 @@ from unittest import mock
 import playout
 import playout.domains
 from playout.cli.commands import COMMANDS
+from playout.cli.completion import parts
 from playout.cli.help import default_cases
 from playout.cli.parsing import ALIASES
 
@@ -165,7 +166,7 @@ def unset_facts():
         for field in dataclasses.fields(command.flags()):
             if field.default in (None, ()):
                 shown = "None" if field.default is None else "nothing"
-                negation = ["no-"] * (field.type == bool | None)
+                negation = ["no-"] * (bool in parts(field.type))
                 own = [f"--{no}{field.name.replace('_', '-')}" for no in ("", *negation)]
                 for flag in (*own, *ALIASES.get(field.name, ())):
                     yield Fact(f"playout {name}", f"{flag} defaults to {shown}")

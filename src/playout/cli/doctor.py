@@ -1,6 +1,5 @@
 """What is installed here, and what works."""
 
-import importlib.metadata as metadata
 import json
 import os
 import platform
@@ -28,6 +27,8 @@ class _Config:
 
 
 def _version(package: str) -> str | None:
+    from importlib import metadata
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -50,6 +51,8 @@ def _device() -> str:
 
 
 def _examine() -> dict[str, Any]:
+    from importlib import metadata
+
     from playout.domains.inline.compiler.clang import describe_channel
 
     required = metadata.requires("playout") if _version("playout") else None

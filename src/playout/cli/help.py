@@ -58,7 +58,7 @@ def print_help(name: str, command: Command, stored: dict[str, Any]) -> None:
             (key, hint, field(default=default))
         )
     boxes = [
-        (f"box{n}", Annotated[make_dataclass("Box", box, kw_only=True), arg(name=title)])
+        (f"box{n}", Annotated[make_dataclass("Box", box, kw_only=True), arg(name=title, help="")])
         for n, (title, box) in enumerate(groups.items())
         if title and box
     ]

@@ -62,12 +62,16 @@ class Command(NamedTuple):
         """One dataclass with the fields of both, each under all its names."""
         both = make_dataclass("Both", [], bases=(self.options, self.config), frozen=True, kw_only=True)
         hints = get_type_hints(both, include_extras=True)
-        aliased = [
-            (field.name, Annotated[hints[field.name], arg(aliases=ALIASES[field.name])], field)
-            for field in fields(both)
-            if field.name in ALIASES
+        marked = [
+            (x.name, Annotated[hints[x.name], arg(aliases=ALIASES.get(x.name), help_behavior_hint=ending)], x)
+            for x in fields(both)
+            if (ending := _unless_none if x.default is None else None) or x.name in ALIASES
         ]
-        return make_dataclass("Flags", aliased, bases=(both,), frozen=True, kw_only=True)
+        return make_dataclass("Flags", marked, bases=(both,), frozen=True, kw_only=True)
+
+
+def _unless_none(default: str) -> str:
+    return "" if default == "None" else f"(default: {default})"
 
 
 def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:

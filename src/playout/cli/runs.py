@@ -138,7 +138,7 @@ def _eval(config: EvalConfig, options: _Eval) -> None:
     run = options.load()
     result = run._evaluate(config)
     cases = f"the problems in {config.problems}" if config.problems else "its own test problems"
-    meaning = " On others like them, expect a mean within the 95% interval." * bool(result.ci95)
+    meaning = " The interval is for its mean on all problems like them." * bool(result.ci95)
     closing = f"That is how {options.run} does on {cases}.{meaning}"
     options.show(result._as_dict(), f"{run._recipe.describe(result)}\n{closing}")
 

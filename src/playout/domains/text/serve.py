@@ -13,7 +13,6 @@ from tyro.conf import Positional, arg
 
 from playout.domains.text.config import TextConfig
 from playout.errors import InputError
-from playout.io.folder import RunFolder
 from playout.io.terminal import logger
 
 log = logger(__name__)
@@ -41,6 +40,8 @@ class ServeConfig:
 
 def serve(config: ServeConfig, more: Sequence[str]) -> NoReturn:
     """This process becomes vLLM's."""
+    from playout.io.folder import RunFolder  # slow to import, and every --help imports this module
+
     if (run := RunFolder(Path(config.model))).manifest.exists():
         hint = f": {run.settings(TextConfig).model}" if run.read()["domain"] == "text" else ""
         raise InputError(f"{config.model} is a run; serve the language model that tuning began with{hint}")
