@@ -17,6 +17,7 @@ from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.ppo import PPO, KLPenalty
 from playout.algorithms.q import QLearning
 from playout.algorithms.supervised import Supervised
+from playout.cli.parsing import Options
 from playout.core.backend import CPU, Backend, join_ranks
 from playout.core.buffers import BufferedRollouts, SuccessBuffers
 from playout.core.choose import EpsilonGreedy
@@ -134,6 +135,11 @@ def _who_computes():
 
 def test_each_rank_computes_only_its_own_shards():
     assert [ending.out for ending in run(function=_who_computes)] == ["0 1 0 1 0\n"] * 2
+
+
+def test_what_ranks_compare_holds_no_address_in_memory():
+    """These tests fork their ranks, which share addresses. torchrun's do not."""
+    assert " at 0x" not in repr(Options())
 
 
 def test_bad_input_stops_every_rank():

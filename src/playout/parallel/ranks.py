@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from playout.errors import PlayoutError
@@ -29,7 +29,7 @@ def _only(value: Any) -> list[Any]:
 class Ranks:
     index: int = 0
     count: int = 1
-    gather: Callable[[Any], list[Any]] = _only
+    gather: Callable[[Any], list[Any]] = field(default=_only, repr=False)  # ranks compare reprs
     """Every rank's value, in order, on every rank. It waits for them all."""
 
     @property
