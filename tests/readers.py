@@ -68,7 +68,7 @@ TABLES = {
     "pairs": (read_labels, ["prompt", "chosen", "rejected"], [CHAT, TEXT, "007"], [CHAT, "a", "b"]),
     "problems": (_problems, ["x", "flag", "id"], [1.5, True, "007"], [-2.25, False, LONG_ID]),
     "cases": (
-        lambda path: sequences._read({"text": "", "hard": False, "tags": []}, path),
+        lambda path: sequences._read([{"text": "", "hard": False, "tags": []}], path),
         ["text", "hard", "tags"],
         [TEXT, True, ["é", "007"]],
         [LONG_ID, False, []],

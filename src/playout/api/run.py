@@ -163,6 +163,7 @@ def _noting_a_stop(workspace: Workspace) -> Iterator[None]:
 
 class _PlayOptions(TypedDict, total=False):
     problems: str | os.PathLike[str] | None
+    prompt_column: str | None
     nsamples: int | None
     samples_per_problem: int
     best_of: int

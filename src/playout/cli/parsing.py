@@ -129,7 +129,7 @@ def _ahead(arguments: list[str]) -> tuple[Path | None, str | None]:
 def check_inputs(config: Any, options: Any) -> None:
     """Refuse a mistyped path now, since importing torch takes seconds."""
     for key, path in _inputs(vars(config) | vars(options)):
-        if _existing(path).suffix != ".safetensors" and key == "run":
+        if _existing(path).is_dir() and key == "run":  # a file may be a re-ranker
             from playout.io.folder import RunFolder
 
             RunFolder(path).read()

@@ -8,6 +8,7 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from playout.cli.parsing import Command, Options
+from playout.domains.slate.config import Columns
 from playout.errors import printable
 from playout.io.settings import Count
 from playout.io.terminal import counted, logger
@@ -21,6 +22,8 @@ class _RerankConfig:
     """The most items in a list. By default, as in training."""
     best_of: Count | None = None
     """Serve the evaluator's pick of this many generated lists. By default, as in training."""
+    text_columns: Columns = ()
+    """Codes that look like numbers, to give back as typed. Ids and categories always are."""
     allow_pickle: bool = False
     """Read the pickled arrays in npz shards."""
 
@@ -44,9 +47,7 @@ class _Rerank(Options):
 
 def _rerank(config: _RerankConfig, options: _Rerank) -> None:
     from playout.domains.slate.reranker import load, rerank_file
-    from playout.io.tables import check_destination, write_table
-    from playout.io.tables.delimited import guard
-    from playout.io.tables.files import flat
+    from playout.io.tables import as_csv, as_json_lines, check_destination, write_table
 
     out = options.out
     form = check_destination(out, options.candidates) if out else "jsonl" if options.json else "csv"
@@ -57,6 +58,7 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
         config.k,
         config.best_of,
         typed=form not in ("csv", "tsv"),
+        text_columns=config.text_columns,
         allow_pickle=config.allow_pickle,
     )
     lists = int((rows["rank"] == 1).sum())
@@ -66,9 +68,10 @@ def _rerank(config: _RerankConfig, options: _Rerank) -> None:
         said = f"Wrote {counted(len(rows), 'row')} of {counted(lists, 'list')} to {out}, with new ranks."
         options.show(summary | {"out": str(out)}, said)
     elif options.json:
-        print(json.dumps(summary | {"candidates": json.loads(rows.write_json())}))
+        candidates = [json.loads(line) for line in as_json_lines(rows).split("\n")[:-1]]
+        print(json.dumps(summary | {"candidates": candidates}))
     else:
-        print(printable(guard(flat(rows)).write_csv()), end="", flush=True)
+        print(printable(as_csv(rows)), end="", flush=True)
         log.info("Ranked %s. To keep the rows, add --out FILE.csv.", counted(lists, "list"))
 
 

@@ -79,6 +79,16 @@ def read_records(path: Path, file: IO[str]) -> tuple[str, Iterator[tuple[int, An
     return "line", _lines(path, file)
 
 
+def first_keys(path: Path, file: IO[str]) -> list[str]:
+    """The keys of the first record, if the file starts with one. It is left at its start."""
+    try:
+        _, record = next(read_records(path, file)[1], (0, None))
+    except InputError:
+        record = None
+    file.seek(0)
+    return list(record) if isinstance(record, dict) else []
+
+
 def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
     number, longest, short = 0, limits.LINE.most(), min(limits.LINE.usual, limits.ITEMS.usual)
     while line := file.readline(longest + 2):

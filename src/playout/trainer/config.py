@@ -38,6 +38,15 @@ Servers = Annotated[
     ),
 ]
 
+PromptColumn = Annotated[
+    str | None,
+    arg(
+        metavar="NAME",
+        help="The column with the prompts (text). By default the first of prompt, query, text, messages, "
+        "question, instruction and problem.",
+    ),
+]
+
 RewardTimeout = Annotated[
     Positive | None,
     arg(
@@ -292,6 +301,7 @@ class PlayConfig:
 class _OnRun:
     problems: Path | None = None
     """A table of problems. By default, the run's test problems."""
+    prompt_column: PromptColumn = None
     best_of: Count = 1
     """Play each episode this many times, and keep the attempt with the highest return."""
     server: Servers = ()
@@ -301,7 +311,8 @@ class _OnRun:
 
     def _extras(self) -> dict[str, Any]:
         """Those in use of the settings that only some domains have. No address is given away."""
-        given = {key: value for key in ("features", "judge") if (value := getattr(self, key, None))}
+        keys = ("features", "judge", "prompt_column")
+        given = {key: value for key in keys if (value := getattr(self, key, None))}
         return given | ({"server": True} if self.server else {})
 
 

@@ -60,3 +60,9 @@ def test_a_faulty_setup_is_refused_before_anything_is_written(cli, change, messa
         in cli("task", "train", "mine.py:mine", "--learner", "rloo", status=2).err
     )
     assert not Path("runs").exists()
+
+
+def test_problems_whose_values_are_of_mixed_types_keep_them():
+    problems = [{"answer": "four"}, {"answer": 4}, {"answer": "4"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    assert read_like(problems, Path("a.jsonl")) == problems

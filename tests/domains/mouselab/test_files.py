@@ -178,6 +178,11 @@ def test_a_bad_trial_names_its_line(row, message):
     assert not Path("ran").exists()
 
 
+def test_a_pid_that_says_it_is_missing_is_pointed_out(caplog):
+    assert read([trial([1]), trial([1], pid="NA")]).labels["pid"][1] == "NA"
+    assert "line 3: pid 'NA' counts as one person" in caplog.text
+
+
 def test_forward_only_clicks_are_checked():
     with pytest.raises(InputError, match="line 2: click 2 is on node 5, whose parent is still hidden"):
         read([trial([1, 5])], forward_only=True)

@@ -158,3 +158,18 @@ def test_pickles_are_read_only_on_request_and_may_hold_only_arrays(read):
         read(name="npz")
     with pytest.raises(InputError, match="getcwd', which is not plain data"):
         read(name="npz", allow_pickle=True)
+
+
+def test_the_rows_of_a_list_or_a_session_need_not_be_adjacent():
+    assert [row[:2] for row in rows("2 qid:1 1:1\n1 qid:2 1:1\n0 qid:1 1:1\n")] == [
+        ("1", 1),
+        ("2", 1),
+        ("1", 2),
+    ]
+    assert rows("1\t0\tQ\t7\t0\ta\n2\t0\tQ\t7\t0\ta\n1\t1\tC\ta\n") == [("1", 1, "a", 1), ("2", 1, "a", 0)]
+    text = "1\tM\t3\tu\n2\tM\t4\tv\n1\t0\tQ\t0\t7\t5\ta,x\n2\t0\tQ\t0\t7\t5\ta,x\n1\t9\tC\t0\ta\n"
+    assert rows(text, "user_id", "time") == [("1", 1, "a", 1, "u", 3e9 + 1), ("2", 1, "a", 0, "v", 4e9 + 2)]
+
+
+def test_letor_keeps_all_the_digits_of_a_code():
+    assert [row[-1] for row in rows("1 qid:1 1:1234567801\n0 qid:1 1:0.5\n", "f1")] == [1234567801, 0.5]

@@ -283,3 +283,34 @@ def test_expansion_adds_distinct_unlabelled_items_and_leaves_the_logged_lists(da
         assert grown.pool.names.equals(requests.expanded(ratio, seed).pool.names)
 
     check()
+
+
+@pytest.mark.parametrize("values", [2, 20, 100])
+def test_long_codes_are_as_far_apart_as_short_ones(values, shop, read, caplog):
+    short, long = (
+        read(shop.with_columns(seller=pl.col("item_id") % values + start)) for start in (100, 1_234_567_800)
+    )
+    assert ("add --categorical-columns seller" in caplog.text) == (values == 100)
+    assert torch.allclose(long.requests.pool.items.numbers, short.requests.pool.items.numbers, atol=1e-3)
+    assert long.requests.pool.items.categories.equal(short.requests.pool.items.categories)
+    again = read_requests(Path("log.csv"), long.schema, False).pool.items
+    assert again.categories.unique().equal(long.requests.pool.items.categories.unique())
+
+
+@pytest.mark.parametrize("missing", ["NA", "null", None])
+def test_a_list_with_no_session_or_query_stands_alone(missing, shop, read):
+    known = pl.when(pl.col("list_id") < 20).then((pl.col("list_id") + 50).cast(pl.String))
+    ids = known.otherwise(pl.lit(missing, pl.String))
+    dataset = read(shop.with_columns(session_id=ids, query_id=ids))
+    assert dataset.split.bincount().tolist() == read(shop).split.bincount().tolist()
+    assert len(dataset.requests.query.unique()) == 120
+
+
+def test_json_lines_named_txt_are_a_table(shop, dataset, read):
+    assert content(read(shop.write_ndjson(), "a.txt")) == content(dataset)
+
+
+def test_a_parquet_map_is_no_feature(shop, dataset, read):
+    facts = pl.Series("facts", [{"k": 1}] * len(shop), pl.Map(pl.String, pl.Int64))
+    shop.with_columns(facts).write_parquet("a.parquet")
+    assert content(read(name="a.parquet")) == content(dataset)

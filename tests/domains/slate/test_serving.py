@@ -179,3 +179,87 @@ def test_a_stored_reranker_ranks_as_it_did(name):
         found = slate.load(STORED / name).rerank(rows.drop("rank", "score"))
         assert found["rank"].equals(rows["rank"])
         assert found["score"].to_list() == pytest.approx(rows["score"].to_list(), abs=1e-4)
+
+
+IDS = """\
+list_id,item_id,kind,price,rating,favourite
+1,1.10,hats,3.50,4,hats
+1,1.1,hats,3,4,hats
+1,12E3,shoes,5,4,hats
+"""
+
+
+def reranked(cli, trained, name, content, *flags):
+    Path(name).write_text(content)
+    printed = cli("slate", "rerank", trained.path, name, "--out", "o.jsonl", *flags)
+    return [json.loads(line) for line in Path("o.jsonl").read_text().splitlines()], printed.err
+
+
+def test_ids_come_back_as_typed_and_unknown_ones_are_pointed_out(trained, cli):
+    rows, said = reranked(cli, trained, "a.csv", IDS)
+    assert [(row["item_id"], row["price"]) for row in rows] == [("1.10", 3.5), ("1.1", 3), ("12E3", 5)]
+    assert said.startswith("a.csv: no item_id here is known from training")
+    assert said.count("\n") == 1
+    assert "no item_id here" in cli("eval", trained.path, "--problems", "a.csv").err
+
+
+def test_a_service_hears_of_unknown_ids_once_and_only_if_all_are(trained, caplog):
+    reranker, new = slate.load(trained.path), pl.format("new{}", "item_id")
+    reranker.rerank(
+        CANDIDATES.with_columns(item_id=pl.when(pl.col("list_id") > 0).then(new).otherwise("item_id"))
+    )
+    assert not caplog.messages
+    for _ in range(2):
+        reranker.rerank(CANDIDATES.with_columns(item_id=new))
+    assert len(caplog.messages) == 1
+
+
+def test_another_column_is_respelled_only_aloud_and_never_so_that_cells_merge(trained, cli):
+    text = (
+        CANDIDATES.head(2)
+        .with_columns(a=pl.lit("1.10"), b=pl.Series(["1.10", "1.1"]), c=pl.lit("12E345"))
+        .write_csv()
+    )
+    [row, _], said = reranked(cli, trained, "a.csv", text)
+    assert (row["a"], row["b"], row["c"]) == (1.1, "1.10", "12E345")
+    assert "1.10 becomes 1.1. If it holds codes, add --text-columns a." in said
+    [row, _], said = reranked(cli, trained, "a.csv", text, "--text-columns", "a")
+    assert (row["a"], said) == ("1.10", "")
+
+
+def test_mixed_json_and_maps_pass_through(trained, cli):
+    given = [
+        row | {"mixed": x, "facts": {str(x): 1}}
+        for row, x in zip(CANDIDATES.to_dicts(), [4, "4", [4]], strict=False)
+    ]
+    rows, _ = reranked(cli, trained, "a.jsonl", "\n".join(map(json.dumps, given)))
+    assert [{key: row[key] for key in given[0]} for row in rows] == given
+    cli("slate", "rerank", trained.path, "a.jsonl", "--out", "o.parquet")
+    assert pl.read_parquet("o.parquet")["mixed"].to_list() == ["4", "4", "[4]"]
+    CANDIDATES.head(1).with_columns(
+        facts=pl.Series([{1: 2}], dtype=pl.Map(pl.Int64, pl.Int64))
+    ).write_parquet("a.parquet")
+    [row] = json.loads(cli("slate", "rerank", trained.path, "a.parquet", "--json").out)["candidates"]
+    assert row["facts"] == {"1": 2}
+
+
+def test_printed_csv_is_the_file_and_has_decimal_points_throughout(trained, cli):
+    header = "list_id;item_id;kind;price;rating;favourite;note\n"
+    text = f'{header}1;1,5;hats;3,5;NA;hats;"a;=1"\n1;2;hats;4;4,5;hats;=2\n'
+    rows, _ = reranked(cli, trained, "a.csv", text)
+    assert (rows[0]["item_id"], rows[0]["price"]) == ("1,5", 3.5)
+    cli("slate", "rerank", trained.path, "a.csv", "--out", "o.csv")
+    printed = cli("slate", "rerank", trained.path, "a.csv").out
+    assert printed.splitlines()[1:] == Path("o.csv").read_text().splitlines()[1:]
+    assert '"4","4.5","hats","\'=2"' in printed
+
+
+@pytest.mark.parametrize(("version", "codes"), [(2, 1), (3, 2)])
+def test_a_stored_reranker_with_long_codes_ranks_as_it_did(version, codes):
+    reranker = slate.load(STORED / "rerankers" / f"codes-{version}.safetensors")
+    expected = pl.read_csv(STORED / "rerankers" / f"codes-{version}.csv")
+    found = reranker.rerank(expected.drop("rank", "score"))
+    assert found["rank"].equals(expected["rank"])
+    assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-5)
+    [seller] = (column for column in reranker._schema.items.categories if column.name == "seller")
+    assert len(seller.values) == 4 * codes

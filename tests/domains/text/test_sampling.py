@@ -148,7 +148,7 @@ def test_a_text_file_has_a_prompt_on_each_line(caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"question": "a"}', "expected a column named 'prompt' or 'text'"),
+        ('{"q": "a", "a": "b"}', r"found \['q', 'a'\]. Name theirs with --prompt-column"),
         ('{"text": "a"}\n{"other": "b"}', "line 2: text is missing"),
         ('{"prompt": [{"role": "user"}]}', "line 1: prompt should be text"),
     ],

@@ -44,7 +44,9 @@ def _column(table: Table, name: str, like: Any) -> Any:
     if not has_rows(like):
         return like
     if isinstance(like, list):
-        kind = type(like[0])
+        kind, kinds = type(like[0]), set(map(type, like)) - {type(None)}
+        if str in kinds and len(kinds) > 1 and table.delimiter is None:  # as with answers of 4 and "four"
+            return table.as_saved(table.find(name))
         if kind not in (str, int, float, bool, list, tuple, dict):
             raise InputError(
                 f"a table cannot hold the {kind.__name__} objects in {name}; give Setup a `read`"

@@ -246,7 +246,7 @@ def sequence_setup(given: PassFail[Any], width: int) -> Setup:
     )
     words = sorted({word for case in train for word in case.words})
     batch = partial(_batch, {word: number for number, word in enumerate(words, _UNKNOWN + 1)})
-    read = given.read or partial(_read, given.test[0])
+    read = given.read or partial(_read, given.test)
     lexicon = fingerprint([words, rules.vocabulary])
     return Setup(
         task=SequenceTask(rules),
@@ -280,13 +280,13 @@ def _batch(numbers: dict[str, int], cases: list[Case]) -> Cases:
     return Cases(pad_sequence(rows, batch_first=True), cases, [fingerprint([case.problem]) for case in cases])
 
 
-def _read(like: Any, path: Path) -> Sequence[Any]:
+def _read(like: Sequence[Any], path: Path) -> Sequence[Any]:
     """Problems that are dicts may leave out keys, such as that of the gold sequence."""
-    if isinstance(like, dict):
-        table = read_table(path, expect=[*like])
-        table.find(*like)
-        like = {key: value for key, value in like.items() if key in table}
-    return read_like([like], path)
+    if isinstance(first := like[0], dict):
+        table = read_table(path, expect=[*first])
+        table.find(*first)
+        like = [{key: problem.get(key) for key in first if key in table} for problem in like]
+    return read_like([*like], path)
 
 
 def _written(episodes: Episodes) -> list[tuple[Case, Solution]]:

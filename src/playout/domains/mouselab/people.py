@@ -101,6 +101,9 @@ def read_people(env: Env, path: Path, trials: Path | None = None, block: str | N
     labels = pl.DataFrame([id_column(name, [names[row] for row in rows]) for name, names in columns.items()])
     if "pid" in labels and labels["pid"].has_nulls():
         raise table.error(rows[labels["pid"].is_null().arg_true()[0]], "pid is missing")
+    if "pid" in table and len(nameless := table.missing("pid").gather(rows).arg_true()):
+        said = f"pid {brief(columns['pid'][row := rows[nameless[0]]])} counts as one person"
+        log.warning("%s", table.error(row, f"{said}. If it means that the id is missing, remove those rows."))
     if "score" in table:
         labels = labels.with_columns(score=_scores(table, rows))
     return People(labels, np.array(truths, np.int16), clicks)

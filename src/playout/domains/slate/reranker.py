@@ -19,7 +19,7 @@ from playout.core.choose import Greedy
 from playout.core.episodes import best_attempts
 from playout.core.rollout import rollout
 from playout.core.types import Episodes
-from playout.domains.slate.data.cells import read_cells
+from playout.domains.slate.data.cells import is_id, read_cells
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.log import names_in, require_columns, with_zeros
 from playout.domains.slate.data.requests import SERVED, Pool, Requests, check_size
@@ -29,7 +29,7 @@ from playout.domains.slate.models.numpy_twin import NumpyReranker
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
 from playout.errors import InputError, brief, describe
 from playout.io.folder import RunFolder
-from playout.io.tables import Table, joined
+from playout.io.tables import Table, column_key, joined
 from playout.trainer.storage import load_state, load_weights, save_state
 
 Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
@@ -52,6 +52,7 @@ class Reranker:
     ) -> None:
         self._schema, self._networks, self._best_of, self._device = schema, networks, best_of, device
         self._twin = twin
+        self._warned: set[str] = set()
 
     def rerank(
         self, candidates: Candidates, k: int | None = None, *, best_of: int | None = None
@@ -109,6 +110,7 @@ class Reranker:
         items, users = (side.encode(cells, entry) for side in (schema.items, schema.users))
         pool, start, none = Pool(items, users, clicks, entry), count.cumsum(0) - count, count * 0
         requests = Requests(pool, start, count, count.clamp(max=k), shown=none, query=none)
+        schema.warn_of_unknown(pool, table.path, self._warned)
         check_size(SERVED, requests, table.path, lambda number: list(numbers)[number])
         return requests, source
 
@@ -137,7 +139,14 @@ class Reranker:
 
 
 def rerank_file(
-    reranker: Reranker, path: Path, k: int | None, best_of: int | None, *, typed: bool, allow_pickle: bool
+    reranker: Reranker,
+    path: Path,
+    k: int | None,
+    best_of: int | None,
+    *,
+    typed: bool,
+    text_columns: Sequence[str],
+    allow_pickle: bool,
 ) -> pl.DataFrame:
     """`rerank` for a file in any layout of log. See `Table.restored` for `typed`."""
     schema = reranker._schema
@@ -145,7 +154,12 @@ def rerank_file(
     table = joined(list(source.pieces))
     table.find(schema.roles.list)
     filled = replace(table, frame=with_zeros(table.frame, schema.kinds)) if source.sparse else table
-    return _with_ranks(table.restored(typed=typed), reranker._ranks(filled, k, best_of))
+    ranks, roles = reranker._ranks(filled, k, best_of), schema.roles
+    numbers = {name for name, kind in schema.kinds.items() if kind == "number"}
+    ids = {roles.list, roles.item, roles.session, roles.query, *filter(is_id, table.frame.columns)}
+    ids |= {*schema.kinds} - numbers | {column_key(table.find(name)) for name in text_columns}
+    amounts = numbers | {roles.position, roles.click, roles.propensity, "score"}
+    return _with_ranks(table.restored(typed=typed, ids=ids, amounts=amounts), ranks)
 
 
 def _with_ranks(frame: pl.DataFrame, ranks: list[pl.Series]) -> pl.DataFrame:

@@ -30,8 +30,8 @@ def read_texts(table: Table, name: str, *, optional: bool = False) -> list[Text]
     for row, cell in enumerate(table.as_saved(name)):
         if cell is None and not optional:
             raise table.error(row, f"{name} is missing")
-        if isinstance(cell, str) and row != table.nested.get(name):  # a column may hold both
-            found.append(_parse(cell) or cell)
+        if isinstance(cell, str | int | float):  # a column may hold both
+            found.append(_parse(cell) or table.frame[name][row])
         elif cell is None or (messages := _parse(cell)):
             found.append("" if cell is None else messages or "")
             if not (text := plain(found[-1])).isascii() and SURROGATE.search(text):

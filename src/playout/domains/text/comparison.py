@@ -1,7 +1,9 @@
 """A tuned model beside its reference model: in validation, and in the result of a run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import polars as pl
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Setup
+from playout.domains.text.queries import Query
 from playout.domains.text.rewards import ClassifierReward, RewardFunction, TextReward, load_reward
 from playout.domains.text.server_check import check_player
 from playout.domains.text.server_sampler import ServerSampler
@@ -29,6 +32,8 @@ class Comparison:
     workspace: Workspace
     setup: Setup
     reward: TextReward
+    read: Callable[[Path, str | None], list[Query]]
+    """Takes a file of prompts, and its column if one is named."""
 
     def __post_init__(self) -> None:
         self.config = self.tuned.config
@@ -66,6 +71,7 @@ class Comparison:
 
     def player(self, request: RunPlayConfig, initial: bool = False) -> Player:
         setup = replace(self.setup, policy=self.tuned.reference) if initial else self.setup
+        setup = replace(setup, read=lambda path: self.read(path, request.prompt_column))
         if isinstance(request, EvalConfig):
             judge = self._judge(request.judge) if request.judge else None
             setup = replace(setup, columns=partial(self._measures, initial, judge))

@@ -7,11 +7,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import polars as pl
+
 from playout.domains.text.chat import Text, as_messages, plain, read_texts
+from playout.domains.text.prompts import prompt_column, say_columns
 from playout.domains.text.queries import decode
 from playout.errors import InputError, brief
 from playout.io.files import write_text
-from playout.io.tables import Table, read_table
+from playout.io.tables import Table, column_key, read_table
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -35,10 +38,30 @@ class Labels(NamedTuple):
     rows: list[Label]
 
 
-def read_labels(path: Path, tokenizer: Callable[[], "Tokenizer"] | None = None) -> Labels:
-    """`tokenizer` is called if texts are given as token ids. Without it, a text is always a text."""
+def read_labels(
+    path: Path,
+    tokenizer: Callable[[], "Tokenizer"] | None = None,
+    column: str | None = None,
+    *,
+    like: str | None = None,
+    quiet: bool = False,
+) -> Labels:
+    """`tokenizer` is called if texts are given as token ids. Without it, a text is always a text.
+
+    `column` and `like` are as for `read_prompts`.
+    """
     table = read_table(path, expect=["chosen", "rejected", "best", "difference", "score"])
-    reader = _Reader(table, tokenizer)
+    prompt = prompt_column(table, column, [column_key(like), *_PROMPT] if like else _PROMPT)
+    labels = _labels(reader := _Reader(table, tokenizer, prompt))
+    if not quiet:
+        say_columns(
+            table, prompt, {*reader.read, "chosen" if "chosen" in table else labels.kind}, chosen=bool(column)
+        )
+    return labels
+
+
+def _labels(reader: "_Reader") -> Labels:
+    table = reader.table
     if "chosen" in table or "rejected" in table:
         return Labels("best", reader.pairs())
     if "best" in table:
@@ -46,10 +69,13 @@ def read_labels(path: Path, tokenizer: Callable[[], "Tokenizer"] | None = None) 
     if "difference" in table:
         return Labels("difference", reader.scalars("difference", reader.samples()[:2]))
     if "score" in table:
-        return Labels("score", reader.scalars("score", [table.find(*_RESPONSE)]))
+        return Labels(
+            "score",
+            reader.scalars("score", [table.find(*(name for name in _RESPONSE if name != reader.prompt))]),
+        )
     raise InputError(
-        f"{path}: expected the columns chosen and rejected; sample0, sample1, ... and best; sample0, sample1 "
-        f"and difference; or sample and score. Found {brief(table.frame.columns)}."
+        f"{table.path}: expected the columns chosen and rejected; sample0, sample1, ... and best; "
+        f"sample0, sample1 and difference; or sample and score. Found {brief(table.frame.columns)}."
     )
 
 
@@ -66,11 +92,11 @@ def write_labels(path: Path, labels: Labels) -> None:
 
 
 class _Reader:
-    def __init__(self, table: Table, tokenizer: Callable[[], "Tokenizer"] | None) -> None:
-        self.table, self.tokenizer = table, tokenizer
-        name = next((name for name in _PROMPT if name in table), None)
+    def __init__(self, table: Table, tokenizer: Callable[[], "Tokenizer"] | None, prompt: str | None) -> None:
+        self.table, self.tokenizer, self.prompt = table, tokenizer, prompt
+        self.read: set[str] = set()
         self.prompts: list[Text] = (
-            self._texts(name, optional=table.delimiter is not None) if name else [""] * len(table)
+            self._texts(prompt, optional=table.delimiter is not None) if prompt else [""] * len(table)
         )
 
     def samples(self) -> list[str]:
@@ -102,10 +128,10 @@ class _Reader:
         return labels
 
     def pairs(self) -> list[Label]:
-        labels = []
-        for row, parts in enumerate(
-            zip(self.prompts, self._texts("chosen"), self._texts("rejected"), strict=True)
-        ):
+        labels, rows = [], [*zip(self.prompts, self._texts("chosen"), self._texts("rejected"), strict=True)]
+        if all(isinstance(x, str) and x.startswith(f"{prompt}") for prompt, *pair in rows for x in pair):
+            rows = [("", chosen, rejected) for _, chosen, rejected in rows]  # they hold their prompts already
+        for row, parts in enumerate(rows):
             if isinstance(parts[1], str) != isinstance(parts[2], str):
                 raise self.table.error(row, "chosen and rejected should both be text, or both be messages")
             if isinstance(parts[1], list) and not (parts[1] and parts[2]):
@@ -115,7 +141,7 @@ class _Reader:
 
     def _texts(self, name: str, optional: bool = False) -> list[Text]:
         table = self.table
-        table.find(name)
+        self.read.add(table.find(name))
         if self.tokenizer is None or not self._holds_ids(name):
             return read_texts(table, name, optional=optional)
         tokenizer, texts = self.tokenizer(), []
@@ -134,7 +160,7 @@ class _Reader:
         """Whether the cells are lists of numbers. In CSV, where they could be text, every one must be."""
         table, cells = self.table, self.table.frame[name].drop_nulls()
         if cells.dtype.is_nested():
-            return cells.explode().dtype.is_integer()
+            return cells.dtype in (pl.List, pl.Array) and cells.explode().dtype.is_integer()
         if table.delimiter is None:
             return name in table.nested and bool(_IDS.fullmatch(table.frame[name][table.nested[name]]))
         return len(cells) > 0 and all(_IDS.fullmatch(cell) for cell in cells)

@@ -1,20 +1,25 @@
 """Files of prompts."""
 
+import io
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import polars as pl
+
 from playout.domains.text.chat import Text, read_texts
-from playout.errors import InputError
+from playout.errors import InputError, brief
 from playout.io.files import write_text
-from playout.io.tables import column_key, read_table, table_format
+from playout.io.json_text import first_keys
+from playout.io.tables import Table, column_key, read_table, table_format
 from playout.io.terminal import logger
 from playout.io.text import read_text
 
 log = logger(__name__)
 
-_COLUMNS = ("prompt", "text", "query", "messages")
+_COLUMNS = ("prompt", "query", "text", "messages")
+QUESTIONS = ("question", "instruction", "problem")  # unless they only number the rows
 
 
 class Prompt(NamedTuple):
@@ -23,13 +28,21 @@ class Prompt(NamedTuple):
     """The rest of its row, which a reward function may read."""
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    if table_format(path):
-        return _from_table(path)
-    lines = read_text(path).rstrip("\n").split("\n")
-    names = [column_key(name.strip('"')) for name in lines[0].split("\t")]
-    if len(names) > 1 and set(names) & set(_COLUMNS):  # as a spreadsheet saves a table with tabs
-        return _from_table(path)
+def read_prompts(
+    path: Path, column: str | None = None, *, like: str | None = None, quiet: bool = False
+) -> list[Prompt]:
+    """A table must have `column`, if that is given. Otherwise `like` comes before the usual names."""
+    usual = [column_key(like), *_COLUMNS] if like else [*_COLUMNS]
+    if column or table_format(path):
+        return _from_table(path, column, usual, quiet)
+    lines = (text := read_text(path)).rstrip("\n").split("\n")
+    keys = first_keys(path, io.StringIO(text))
+    names = [column_key(name.strip('"')) for name in keys or lines[0].split("\t")]
+    if (keys or len(names) > 1) and set(names) & {*usual, *QUESTIONS}:  # JSON, or a table with tabs
+        return _from_table(path, None, usual, quiet)
+    if keys:
+        said = f"each whole line is a prompt, though the first is JSON with the keys {brief(keys)}"
+        log.warning("%s: %s. To take one of them, give --prompt-column.", path, said)
     prompts = [Prompt(line, {}) for line in lines if line.strip()]
     if not prompts:
         raise InputError(f"{path} has no prompts; expected one on each line")
@@ -38,14 +51,50 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _from_table(path: Path) -> list[Prompt]:
-    table = read_table(path, expect=_COLUMNS)
-    name = next((name for name in _COLUMNS if name in table), None) or table.find(*_COLUMNS[:2])
+def prompt_column(table: Table, given: str | None, usual: Sequence[str]) -> str | None:
+    """The column that the user names, or else the first with a usual name."""
+    if given:
+        return column_key(table.find(given))
+    worded = (name for name in QUESTIONS if name in table and not _is_numbered(table, name))
+    return next((name for name in usual if name in table), None) or next(worded, None)
+
+
+def _is_numbered(table: Table, name: str) -> bool:
+    cells = table.frame[name]
+    return cells.dtype.is_numeric() or (cells.dtype == pl.String and cells.str.contains(r"^\d+$").all())
+
+
+def say_columns(table: Table, prompt: str | None, read: Collection[str] = (), *, chosen: bool) -> None:
+    """It is a warning if a column that is left out may be the prompts, unless the user has `chosen`."""
+    unused = [name for name in table.frame.columns if name != prompt and name not in read]
+    said = (
+        f"the prompts are in the column {brief(table.headers[prompt])}" if prompt else "no column has prompts"
+    )
+    if unused:
+        said += f". The model does not see {brief([table.headers[name] for name in unused])}"
+        said += "" if chosen else "; to take one of those, give --prompt-column"
+    rivals = set(unused) & {*_COLUMNS, *QUESTIONS} if prompt else unused
+    (log.warning if rivals and not chosen else log.info)("%s: %s.", table.path, said)
+
+
+def _from_table(path: Path, column: str | None, usual: list[str], quiet: bool) -> list[Prompt]:
+    table = read_table(path, expect=[column] if column else [*usual, *QUESTIONS])
+    names = table.frame.columns
+    if not (name := prompt_column(table, column, usual)) and len(names) != 1:
+        raise InputError(
+            f"{path}: expected the prompts in a column named {', '.join([*usual, *QUESTIONS])}; "
+            f"found {brief(names)}. Name theirs with --prompt-column."
+        )
+    name = name or names[0]
     # CSV cannot tell an empty prompt from a missing one; the other formats can.
     texts = read_texts(table, name, optional=table.delimiter is not None)
     if table.delimiter and "" in texts:
         log.warning("%s", table.error(texts.index(""), f"{name} is empty, in {texts.count('')} rows in all"))
-    others = {other: table.as_saved(other) for other in table.frame.columns if other != name}
+    if not quiet:
+        say_columns(table, name, chosen=bool(column))
+    others = {other: table.as_saved(other) for other in names if other != name}
+    if "prompt" in others:  # a run's own copy has the prompts under that name
+        others["input_prompt"] = others.pop("prompt")
     return [
         Prompt(text, {key: cells[row] for key, cells in others.items()}) for row, text in enumerate(texts)
     ]

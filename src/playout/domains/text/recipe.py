@@ -64,8 +64,8 @@ def prepare(config: TextConfig, data: Path) -> TextConfig:
 
 
 def _split(config: TextConfig, data: Path) -> None:
-    prompts = read_prompts(config.prompts)
-    tests = config.test_prompts and read_prompts(config.test_prompts)
+    prompts = read_prompts(config.prompts, config.prompt_column)
+    tests = config.test_prompts and read_prompts(config.test_prompts, like=config.prompt_column)
     source = Pretrained(config.model, config.trust_remote_code)
     form, tokenizer = prompt_format(config, context_length(source.config())), source.tokenizer()
     usable = [prompts[query.row] for query in form.encode(prompts, tokenizer)]
@@ -89,11 +89,13 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
     reward = TextReward(config, texts, load)
     form = prompt_format(config, context_length(tuned.policy.model.config))
 
-    def read(path: Path, quiet: bool = False) -> list[Query]:
-        return form.encode(read_prompts(path), tuned.tokenizer, quiet=quiet)
+    def read(path: Path, column: str | None = None, quiet: bool = False) -> list[Query]:
+        prompts = read_prompts(path, column, like=config.prompt_column, quiet=quiet)
+        return form.encode(prompts, tuned.tokenizer, quiet=quiet)
 
     train, dev, test = (
-        read(workspace.folder.data / f"{name}.jsonl", quiet=True) for name in ("train", "dev", "test")
+        read(workspace.folder.data / f"{name}.jsonl", "prompt", quiet=True)
+        for name in ("train", "dev", "test")
     )
     setup = Setup(
         task=texts.task,
@@ -106,7 +108,7 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         show=texts.show,
         columns=texts.columns,
     )
-    comparison = Comparison(tuned, workspace, setup, reward)
+    comparison = Comparison(tuned, workspace, setup, reward, read)
 
     @cache
     def servers(backend: Backend) -> ServerSampler:
@@ -165,7 +167,7 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         setup=lambda: setup,
         evaluate=lambda request: metrics.compare(*comparison.samples(request)),
         player=comparison.player,
-        extras=frozenset({"judge", "server"}),
+        extras=frozenset({"judge", "server", "prompt_column"}),
         export=lambda: tuned.save(workspace.folder.policy.parent),
         describe=lambda result: metrics.in_words(result) + NONE_HELD_OUT * (train == test),
         split=lambda: split_of(*([tuple(query.tokens) for query in part] for part in (train, dev, test))),

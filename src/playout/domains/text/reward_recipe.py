@@ -45,13 +45,13 @@ def prepare(config: RewardConfig, data: Path) -> RewardConfig:
     if not data.exists():
         _split(config, data)
         config = replace(config, model=lasting(config.model), policy=config.policy and lasting(config.policy))
-    count = len(read_labels(data / "train.jsonl").rows)
+    count = len(read_labels(data / "train.jsonl", quiet=True).rows)
     steps = -(-config.epochs * count // config.batch_size)
     return with_defaults(config, **defaults_of(config, steps=steps))
 
 
 def _split(config: RewardConfig, data: Path) -> None:
-    kind, rows = _read(config, config.labels)
+    kind, rows = _read(config, config.labels, config.prompt_column)
     rows, most = rows[: config.max_labels], {"dev": _HELD_OUT["dev"]} if config.test_labels else _HELD_OUT
     if kind != "best" and len({label.value for label in rows}) == 1:
         raise InputError(f"{config.labels}: every {kind} is {rows[0].value:g}, so there is nothing to learn")
@@ -68,13 +68,13 @@ def _split(config: RewardConfig, data: Path) -> None:
     write_labels(data / "samples.jsonl", Labels("score", _samples(config, splits["train"], data)))
 
 
-def _read(config: RewardConfig, path: Path, like: Kind | None = None) -> Labels:
+def _read(config: RewardConfig, path: Path, column: str | None = None, like: Kind | None = None) -> Labels:
     @cache
     def tokenizer() -> Tokenizer:
         own = Pretrained(config.label_tokenizer or config.model, config.trust_remote_code).tokenizer()
         return own if config.label_tokenizer or len(own) == _GPT2_SIZE else Pretrained(_GPT2).tokenizer()
 
-    labels = read_labels(path, tokenizer)
+    labels = read_labels(path, tokenizer, column, like=config.prompt_column)
     if like not in (None, labels.kind):
         raise InputError(f"{path} has labels of the kind {labels.kind!r}; expected {like!r}, as in training")
     return labels
@@ -91,7 +91,8 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
         texts = [Label(label.prompt, (response,), 0) for label in train for response in label.responses]
         return rng.sample(texts, min(count, len(texts)))
 
-    known = [x.text for x in read_prompts(config.prompts)] if config.prompts else [x.prompt for x in train]
+    given = config.prompts and read_prompts(config.prompts, like=config.prompt_column)
+    known = [x.text for x in given] if given else [x.prompt for x in train]
     prompts, chats = rng.sample(known, min(count, len(known))), bool(source.tokenizer().chat_template)
     write_prompts(data / "prompts.jsonl", [Prompt(text if chats else plain(text), {}) for text in prompts])
     log.info("drawing %d samples of %s to normalise the rewards on", count, source.name)
@@ -114,9 +115,10 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
 
 def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
     model = RewardModel(config)
-    kind, train = read_labels(workspace.folder.data / "train.jsonl")
+    kind, train = read_labels(workspace.folder.data / "train.jsonl", quiet=True)
     dev, test, samples = (
-        read_labels(workspace.folder.data / f"{name}.jsonl").rows for name in ("dev", "test", "samples")
+        read_labels(workspace.folder.data / f"{name}.jsonl", quiet=True).rows
+        for name in ("dev", "test", "samples")
     )
 
     def loss(rows: Tensor, step: int) -> dict[str, Tensor]:
@@ -152,7 +154,9 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
         return replace(found, mean_return=-found.metrics["loss"], ci95=None)
 
     def evaluate(request: EvalConfig) -> Evaluation:
-        labels = _read(config, request.problems, kind).rows if request.problems else test
+        labels = (
+            _read(config, request.problems, request.prompt_column, kind).rows if request.problems else test
+        )
         return measure(labels[: request.nsamples or None])
 
     def inputs() -> dict[str, str]:
@@ -163,6 +167,7 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
         stages=[Stage("training", model, config, start, validate)],
         inputs=inputs,
         evaluate=evaluate,
+        extras=frozenset({"prompt_column"}),
         describe=lambda result: in_words(result) + NONE_HELD_OUT * (train == test),
         split=lambda: split_of(
             *([(plain(x.prompt), *x.responses) for x in part] for part in (train, dev, test))

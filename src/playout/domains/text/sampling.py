@@ -27,7 +27,7 @@ def make_player(
 ) -> Player:
     config = checked(config)
     require_extra("transformers", "text")
-    prompts = read_prompts(config.prompts)  # before the slow part
+    prompts = read_prompts(config.prompts, config.prompt_column, quiet=quiet)  # before the slow part
     backend = Backend.of(config.device, config.dtype, ranks=ranks)
 
     from playout.domains.text.models import Pretrained, context_length, end_tokens
@@ -65,6 +65,7 @@ def make_player(
         }
         found: dict[str, Any] = {"model": [config.model, *hashes], "prompts": file_hash(config.prompts)}
         found |= {} if backend.dtype == torch.float32 else {"dtype": str(backend.dtype)}
+        found |= {"prompt_column": config.prompt_column} if config.prompt_column else {}
         found |= {"server": True} if config.server else {}
         return found | settings | ({"chat": True} if config.chat else {})
 

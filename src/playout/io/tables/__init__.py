@@ -1,6 +1,8 @@
 """The one table reader and writer: CSV, TSV, JSON Lines and Parquet, with or without gzip."""
 
 from playout.io.tables.files import (
+    as_csv,
+    as_json_lines,
     check_destination,
     joined,
     read_pieces,
@@ -12,6 +14,8 @@ from playout.io.tables.table import Table, column_key
 
 __all__ = [
     "Table",
+    "as_csv",
+    "as_json_lines",
     "check_destination",
     "column_key",
     "joined",

@@ -5,7 +5,7 @@ import json
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -16,7 +16,7 @@ import polars as pl
 from playout.errors import InputError, brief
 from playout.io import limits
 from playout.io.files import atomic
-from playout.io.json_text import SURROGATE, read_records
+from playout.io.json_text import SURROGATE, first_keys, read_records
 from playout.io.tables.delimited import guard, quoting, read_delimited
 from playout.io.tables.parquet import VERSION_KEY, read_parquet
 from playout.io.tables.table import Table, column_keys
@@ -47,17 +47,17 @@ def joined(pieces: Sequence[Table]) -> Table:
     """The table that the pieces of one file add up to."""
     if len(pieces) == 1:
         return pieces[0]
-    frame = pl.concat([piece.frame for piece in pieces], how="diagonal")
+    frame = pl.concat([piece.frame for piece in pieces], how="diagonal_relaxed")
     nested: dict[str, int] = {}
     for piece, start in zip(pieces, accumulate(map(len, pieces), initial=0), strict=False):
         nested = {name: start + row for name, row in piece.nested.items()} | nested
-    quoted = {name for piece in pieces for name in piece.frame.columns if name not in piece.unquoted}
+    unquoted = [piece.unquoted for piece in pieces if piece.unquoted is not None]
     return replace(
         pieces[0],
         frame=frame,
         places=array("q", chain.from_iterable(piece.places for piece in pieces)),
         nested=nested,
-        unquoted=frozenset(frame.columns) - quoted,
+        unquoted=pl.concat(unquoted, how="diagonal") if unquoted else None,
         headers={key: name for piece in pieces for key, name in piece.headers.items()},
     )
 
@@ -84,7 +84,8 @@ def _pieces(path: Path, expect: Sequence[str]) -> Iterator[Table]:
         yield read_parquet(path)
         return
     with open_text(path, long_lines=kind == "jsonl") as file:
-        yield from _read_json(path, file) if kind == "jsonl" else read_delimited(path, file, kind, expect)
+        is_json = kind == "jsonl" or first_keys(path, file)  # whatever it is called
+        yield from _read_json(path, file) if is_json else read_delimited(path, file, kind, expect)
 
 
 def _read_json(path: Path, file: IO[str]) -> Iterator[Table]:
@@ -115,13 +116,13 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
     if rows:  # a table has a cell for each key that a record lacks
         limits.unpacked(path).check(16 * places[-1] * len(headers), path)
     nested: dict[str, int] = {}
-    columns, quoted = {}, set()
+    columns, unquoted = {}, {}
     headers.pop("", None)  # as a data frame calls its index
     for key in headers:
         cells = columns[key] = [row.get(key) for row in rows]
+        unquoted[key] = [cell is not None and type(cell) is not str for cell in cells]
         for row, cell in enumerate(cells):
             if isinstance(cell, str):
-                quoted.add(key)
                 if not cell.isascii() and SURROGATE.search(cell):
                     raise InputError(
                         f"{path}, {unit} {places[row]}: {key} holds half of a UTF-16 surrogate pair"
@@ -138,9 +139,7 @@ def _tabulate(path: Path, records: Iterable[tuple[int, Any]], unit: str) -> Tabl
                 if isinstance(cell, list | dict):
                     nested.setdefault(key, row)
     frame = pl.DataFrame(columns, schema=dict.fromkeys(columns, pl.String))
-    return Table(
-        path, frame, places, unit, nested=nested, unquoted=frozenset(columns) - quoted, headers=headers
-    )
+    return Table(path, frame, places, unit, nested=nested, unquoted=pl.DataFrame(unquoted), headers=headers)
 
 
 def check_destination(path: Path, *inputs: Path | None) -> str:
@@ -162,20 +161,15 @@ def write_table(path: Path, table: pl.DataFrame | pl.LazyFrame) -> None:
     kind = check_destination(path)
     with atomic(path) as scratch, ExitStack() as stack:
         if kind == "parquet":
+            if isinstance(table, pl.DataFrame):
+                table = table.with_columns(_as_text(cells) for cells in table if cells.dtype == pl.Object)
             table.lazy().sink_parquet(scratch, metadata={VERSION_KEY: str(FORMATS["table"])})
             return
         file: IO[bytes] = stack.enter_context(scratch.open("wb"))
         if path.suffix.lower() == ".gz":
             file = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0)))
         for index, piece in enumerate(_batches(table)):
-            if kind == "jsonl":
-                text = piece.write_ndjson()
-            else:
-                separator = "\t" if kind == "tsv" else ","
-                cells = guard(flat(piece))
-                text = cells.write_csv(
-                    separator=separator, include_header=index == 0, quote_style=quoting(cells)
-                )
+            text = as_json_lines(piece) if kind == "jsonl" else as_csv(piece, kind, header=index == 0)
             file.write(text.encode())
 
 
@@ -184,13 +178,22 @@ def _batches(table: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
     yield from table.iter_slices() if isinstance(table, pl.DataFrame) else table.collect_batches()
 
 
-def flat(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.with_columns(
-        pl.Series(
-            column.name,
-            [v if v is None else json.dumps(v, default=str) for v in column.to_list()],
-            dtype=pl.String,
-        )
-        for column in frame
-        if column.dtype.is_nested()
+def as_json_lines(frame: pl.DataFrame) -> str:
+    if pl.Object not in frame.dtypes:
+        with suppress(pl.exceptions.ComputeError):  # polars refuses a map whose keys are no text
+            return frame.write_ndjson()
+    return "".join(json.dumps(row, default=str) + "\n" for row in frame.iter_rows(named=True))
+
+
+def as_csv(frame: pl.DataFrame, kind: str = "csv", *, header: bool = True) -> str:
+    """With no cell that a spreadsheet would take for a formula."""
+    cells = guard(
+        frame.with_columns(_as_text(x) for x in frame if x.dtype.is_nested() or x.dtype == pl.Object)
     )
+    separator = "\t" if kind == "tsv" else ","
+    return cells.write_csv(separator=separator, include_header=header, quote_style=quoting(cells))
+
+
+def _as_text(cells: pl.Series) -> pl.Series:
+    texts = [x if x is None or isinstance(x, str) else json.dumps(x, default=str) for x in cells.to_list()]
+    return pl.Series(cells.name, texts, dtype=pl.String)

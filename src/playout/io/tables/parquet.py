@@ -44,8 +44,10 @@ def _text_size(cells: pl.Series) -> int:
     cells = cells.alias("cells")  # its own name could be a pattern to polars
     if cells.dtype == pl.Struct:
         return sum(map(_text_size, cells.struct.unnest()))
-    if cells.dtype.is_nested():
+    if cells.dtype in (pl.List, pl.Array):
         return _text_size(cells.explode())
+    if cells.dtype.is_nested():  # a map
+        return _text_size(cells.to_physical())
     if cells.dtype in (pl.String, pl.Binary):
         return int(cells.estimated_size())  # which counts each use, and costs nothing
     if cells.dtype in (pl.Categorical, pl.Enum):

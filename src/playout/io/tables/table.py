@@ -7,7 +7,7 @@ for numbers, so an id keeps its leading zeros and all of its digits.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -19,7 +19,12 @@ import polars as pl
 from playout.errors import InputError, brief
 from playout.io import limits
 from playout.io.json_text import parse_cell
+from playout.io.terminal import logger
 
+log = logger(__name__)
+
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
+"""How programs and people write that a value is missing, in lower case."""
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -51,8 +56,8 @@ class Table:
     delimiter: str | None = None
     nested: dict[str, int] = field(default_factory=dict)
     """For each column that held a JSON list or object, the first such row."""
-    unquoted: frozenset[str] = frozenset()
-    """The columns of a JSON file that held no string."""
+    unquoted: pl.DataFrame | None = None
+    """For a JSON file, which cells are JSON themselves, since they held no string."""
     headers: dict[str, str] = field(default_factory=dict)
     """Each column's name as the file spells it."""
 
@@ -154,38 +159,71 @@ class Table:
                 raise self.error(row, f"{part}: {first['msg']}, found {brief(first['input'])}") from None
         return values
 
+    def missing(self, name: str) -> pl.Series:
+        """Which cells are empty, or say so, as `NA` does."""
+        text = self.texts(name, optional=True).str.strip_chars().str.to_lowercase()
+        return text.is_in(MISSING).fill_null(True)
+
     def as_saved(self, name: str) -> list[Any]:
-        """The cells with the types that the file gave them, which in CSV and TSV is text.
+        """Each cell with the type that the file gave it, which in CSV and TSV is text."""
+        column = self._with_points(self._cells(name, optional=True))
+        if self.unquoted is None or name not in self:
+            return column.to_list()
+        cells = zip(column, self.unquoted[column.name], strict=True)
+        return [json.loads(cell) if unquoted else cell for cell, unquoted in cells]
 
-        A column of numbers with decimal commas has points instead.
+    def restored(
+        self, *, typed: bool, ids: Container[object] = (), amounts: Container[object] = ()
+    ) -> pl.DataFrame:
+        """The table under its own headers, to be written out again. No cell of the `ids` is respelled.
+
+        If `typed`, the columns of a text file get the types of JSON. That respells `1.50`, which goes
+        without saying only for the `amounts`.
         """
-        column = self._cells(name, optional=True)
-        if self.delimiter == ";" and column.str.contains(r"^[+-]?\d+(,\d+)?([eE][+-]?\d+)?$").all():
-            column = column.str.replace(",", ".", literal=True)
-        cells = column.to_list()
-        return [cell and json.loads(cell) for cell in cells] if column_key(name) in self.unquoted else cells
+        columns = []
+        for name, cells in self.frame.to_dict().items():
+            cells = cells if name in ids else self._with_points(cells)
+            if typed and cells.dtype == pl.String and self.unquoted is not None:
+                cells = self._from_json(cells, self.unquoted[name])
+            elif typed and self.delimiter:
+                cells = self._from_text(cells, name in ids, name in amounts)
+            columns.append(cells.alias(self.headers.get(name, name)))
+        return pl.DataFrame(columns)
 
-    def restored(self, *, typed: bool) -> pl.DataFrame:
-        """The table under its own headers, to be written out again.
-
-        If `typed`, the columns of a text file that hold JSON's numbers, flags or lists get their types back.
-        """
-        columns = (
-            self._typed(cells) if typed and cells.dtype == pl.String else cells for cells in self.frame
-        )
-        return pl.DataFrame([cells.alias(self.headers.get(cells.name, cells.name)) for cells in columns])
-
-    def _typed(self, cells: pl.Series) -> pl.Series:
-        if self.delimiter is None and cells.name not in self.unquoted:
+    def _from_text(self, cells: pl.Series, is_id: bool, is_amount: bool) -> pl.Series:
+        if (numbers := _as_numbers(cells)) is None:
             return cells
-        if cells.str.contains(r"^(0|-?[1-9]\d*)$").all():
-            whole = cells.cast(pl.Int64, strict=False)
-            return whole if whole.null_count() == cells.null_count() else cells
-        if cells.str.contains(r"^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$").all():
-            return cells.cast(pl.Float64)
-        with suppress(pl.exceptions.PolarsError, TypeError, OverflowError):  # its values have no one type
-            if cells.name in self.unquoted:
-                return pl.Series(cells.name, self.as_saved(cells.name))
+        respelled = cells.filter(numbers.cast(pl.String) != cells)
+        if is_id or not (is_amount or numbers.n_unique() == cells.n_unique()):
+            return cells if len(respelled) else numbers
+        if not is_amount and len(odd := respelled.filter(respelled.str.contains("[.eE]"))):
+            said = f"{cells.name} is written as numbers, so {odd[0]} becomes {float(odd[0])}"
+            log.warning("%s: %s. If it holds codes, add --text-columns %s.", self.path, said, cells.name)
+        return numbers
+
+    def _from_json(self, cells: pl.Series, unquoted: pl.Series) -> pl.Series:
+        """Python's objects, where no type of polars holds the values exactly."""
+        if not unquoted.any():
+            return cells
+        if unquoted.sum() == cells.count() and (numbers := _as_numbers(cells)) is not None:
+            return numbers
+        values = self.as_saved(cells.name)
+        with suppress(pl.exceptions.PolarsError, TypeError, OverflowError):
+            if (
+                len(set(map(type, values)) - {type(None)}) == 1
+                and (typed := pl.Series(values)).to_list() == values
+            ):
+                return typed
+        return pl.Series(values, dtype=pl.Object)
+
+    def _with_points(self, cells: pl.Series) -> pl.Series:
+        """A column of numbers with decimal commas gets points instead."""
+        with suppress(InputError):  # as for a thousands separator
+            if (
+                self.delimiter == ";"
+                and (self.floats(cells.name, optional=True).is_not_null() | self.missing(cells.name)).all()
+            ):
+                return cells.str.replace(",", ".", literal=True)
         return cells
 
     def _cells(self, name: str, optional: bool) -> pl.Series:
@@ -223,3 +261,12 @@ class Table:
         rows = (wrong & cells.is_not_null()).arg_true()
         if len(rows):
             raise self.error(rows[0], f"{name} should be {expected}, found {brief(cells[rows[0]])}")
+
+
+def _as_numbers(cells: pl.Series) -> pl.Series | None:
+    """The column as numbers, if each cell is one to JSON and fits in 64 bits."""
+    if not cells.str.contains(r"^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$").all():
+        return None
+    whole = cells.str.contains(r"^(0|-?[1-9]\d*)$").all()
+    numbers = cells.cast(pl.Int64 if whole else pl.Float64, strict=False)
+    return numbers if numbers.is_finite().sum() == cells.count() else None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,6 @@ log = logger(__name__)
 Kind = Literal["number", "category", "vector", "bag"]
 """A vector is a list of numbers of one length, and a bag a list of categories."""
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"]
 _ID = re.compile(r"(.*_)?(id|ids|uuid)")
 _INDEX = re.compile(r"unnamed:_\d+(\.\d+)?|_index_level_\d+_")  # the row numbers that pandas saves
 _ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))\s*")
@@ -37,10 +36,14 @@ def category(cell: Any) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
+def is_id(name: str) -> bool:
+    return bool(_ID.fullmatch(name))
+
+
 def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
     """None is for a column that cannot be a feature, such as a date."""
-    cells, categorical = table.frame[name], categorical or bool(_ID.fullmatch(name))
-    if cells.dtype.is_temporal() or cells.dtype in (pl.Struct, pl.Binary, pl.Object):
+    cells, categorical = table.frame[name], categorical or is_id(name)
+    if cells.dtype.is_temporal() or cells.dtype in (pl.Struct, pl.Map, pl.Binary, pl.Object):
         return None
     if _INDEX.fullmatch(name):
         return None
@@ -130,14 +133,22 @@ def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
     return table.frame[ready].hstack(converted) if ready else pl.DataFrame(converted)
 
 
+def narrowed(cells: pl.Series) -> pl.Series:
+    """Numbers in single precision, unless that would round whole ones, which may be codes."""
+    if not cells.dtype.is_numeric():
+        return cells
+    double, single = cells.cast(pl.Float64), cells.cast(pl.Float32)
+    is_long = 2**24 < cast(float, double.abs().max() or 0) < 2**64
+    return double if is_long and ((double % 1 == 0) & (double != single)).any() else single
+
+
 def vector_size(name: str, columns: Iterable[str]) -> int:
     return sum(column.startswith(f"{name}[") for column in columns)
 
 
 def _words(table: Table, name: str) -> pl.Series:
     """Which cells are neither numbers nor a way to write that one is missing."""
-    text = table.texts(name, optional=True).str.strip_chars().str.to_lowercase()
-    return (table.floats(name, optional=True).is_null() & ~text.is_in(_MISSING)).fill_null(False)
+    return table.floats(name, optional=True).is_null() & ~table.missing(name)
 
 
 def _numbers(table: Table, cells: pl.Series) -> pl.Series:

@@ -122,7 +122,14 @@ def read_requests(path: Path, schema: Schema, allow_pickle: bool) -> Requests:
     """Another log, or a table of candidates, in order of each list's first row."""
     log = read_log(path, open_log(path, schema.roles, "auto", allow_pickle), schema.roles, schema.kinds)
     events = _arranged(replace(log, ordered=schema.ordered), schema.k).sort("first", maintain_order=True)
-    return _requests(log, events, schema)
+    # Runs of the earlier formats rounded long numbers, and know their codes only in that form.
+    rounded = {
+        n.name: pl.Float32 for side in (schema.items, schema.users) for n in side.numbers if not n.exact
+    }
+    features = schema.with_vectors(log.features, path).cast(rounded)  # type: ignore[arg-type]
+    requests = _requests(replace(log, features=features), events, schema)
+    schema.warn_of_unknown(requests.pool, path, set())
+    return requests
 
 
 def _require_clicks(log: Log, events: pl.DataFrame, where: str) -> None:
@@ -144,7 +151,7 @@ def _with_test_log(log: Log, config: LogConfig) -> Log:
     held = test.events.with_columns(held=True)
     if held["list"].is_in(events["list"].implode()).any():  # both files number their lists from the start
         held = held.with_columns(list=_TEST_PREFIX + pl.col("list"))
-    features = pl.concat([log.features, test.features], how="diagonal")
+    features = pl.concat([log.features, test.features], how="diagonal_relaxed")
     return replace(log, events=pl.concat([events, held]), features=features)
 
 
@@ -182,7 +189,8 @@ def _split(lists: pl.DataFrame, config: LogConfig) -> NDArray[np.int64]:
 
     The dev lists are always a random share, since the latest lists are the most useful ones to train on.
     """
-    unit = pl.coalesce("session", "list")
+    name = pl.col("list")  # which stands in for a missing session, and must not pass for another
+    unit = pl.coalesce("session", pl.when(name.is_in(pl.col("session").implode())).then(" " + name), name)
     units = lists.select(unit.rank("dense") - 1).to_series().to_numpy()
     lots = np.random.default_rng(derive_seed(config.seed, "split")).permutation(len(lists))[units]
 

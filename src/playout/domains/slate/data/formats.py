@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -15,6 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from playout.domains.slate.config import LogFormat
+from playout.domains.slate.data.cells import narrowed
 from playout.errors import InputError, brief, describe
 from playout.io import limits
 from playout.io.json_text import read_json
@@ -88,6 +89,8 @@ def detect(path: Path) -> LogFormat:
     if table_format(path) in ("parquet", "jsonl"):
         return "table"
     first = next((line for _, line in _lines(path) if not line.startswith("#")), "")
+    if first.startswith(("{", "[")):  # JSON under another name
+        return "table"
     for layout, pattern in _FIRST_LINES.items():
         if re.match(pattern, first):
             return layout
@@ -121,29 +124,27 @@ def _read_yandex(path: Path, roles: Roles) -> Source:
     """A click goes to the first matching URL of the list that it names, or else of the latest list."""
     rows: dict[str, list[Any]] = defaultdict(list)
     places: list[int] = []
-    pages: dict[str | None, range] = {}  # the rows of the current session's lists
-    session: str | None = None
-    user: str | None = None
+    pages: dict[tuple[str, str | None], range] = {}  # the rows of each session's lists
+    sessions: dict[str, tuple[int, str]] = {}  # the day and the user of each
     day = lists = lost = repeated = 0
     for number, line in _lines(path):
         match line.split("\t"):
             case [session, "M", date, user] if _is_count(date):
-                pages, day = {}, int(date)
+                sessions[session] = (day := int(date)), user
             case [owner, _, "Q" | "T" as kind, *rest] if _is_count(owner) and len(rest) > 2 + (
                 "," in line.rpartition("\t")[2]
             ):
-                if owner != session:
-                    session, user, pages = owner, None, {}
                 lists += 1
-                time = day * 1e9 + int(owner)
+                own_day, user_id = sessions.get(owner, (day, None))
+                time = own_day * 1e9 + int(owner)
                 shared: dict[str, Any] = {"list_id": str(lists), "session": owner, "time": time}
                 if "," in rest[-1]:
                     page, query, terms, *results = rest
-                    shared |= {"query": query, "user_id": user, "terms": terms.split(",")}
+                    shared |= {"query": query, "user_id": user_id, "terms": terms.split(",")}
                 else:
                     page, (query, region, *results) = None, rest
                     shared |= {"query": query, "region": region}
-                pages[page] = range(len(places), len(places) + len(results))
+                pages[owner, page] = range(len(places), len(places) + len(results))
                 for position, result in enumerate(results, 1):
                     url, _, domain = result.partition(",")
                     # The clicks on a T list are withheld, so it counts as not shown.
@@ -154,7 +155,7 @@ def _read_yandex(path: Path, roles: Roles) -> Source:
                 if any(len(cells) != len(places) for cells in rows.values()):
                     raise _fault(path, number, "the same layout as in the earlier queries", line)
             case [owner, _, "C", *named, url] if len(named) < 2:
-                shown = pages.get(named[0] if named else None, ()) if owner == session else ()
+                shown = pages.get((owner, named[0] if named else None), ())
                 row = next((row for row in shown if rows["item_id"][row] == url), None)
                 if row is None:
                     lost += 1
@@ -205,18 +206,20 @@ def _read_mind(path: Path, roles: Roles) -> Source:
 
 def _read_letor(path: Path, roles: Roles) -> Source:
     def pieces() -> Iterator[Table]:
-        documents, position, latest = _documents(path), 0, None
+        documents, counts = _documents(path), Counter[str]()
         while piece := list(islice(documents, _LETOR_ROWS)):
             places, queries, grades, features = zip(*piece, strict=True)
-            matrix = np.zeros((max(max(row, default=0) for row in features) + 1, len(piece)), np.float32)
+            matrix = np.zeros((max(max(row, default=0) for row in features) + 1, len(piece)))
             positions = []
             for row, (query, values) in enumerate(zip(queries, features, strict=True)):
                 matrix[[*values], row] = [*values.values()]
-                position, latest = position + 1 if query == latest else 1, query
-                positions.append(position)
+                counts[query] += 1
+                positions.append(counts[query])
             items = [f"{path.name}:{place}" for place in places]
             columns = {"list_id": queries, "position": positions, "item_id": items, "click": grades}
-            yield _table_of(path, columns | {f"f{i}": x for i, x in enumerate(matrix)}, places, roles)
+            yield _table_of(
+                path, columns | {f"f{i}": narrowed(pl.Series(x)) for i, x in enumerate(matrix)}, places, roles
+            )
 
     note = "LETOR holds grades, not clicks, and its order carries no signal: a run can learn relevance only"
     return Source(pieces(), ordered=False, sparse=True, note=note)

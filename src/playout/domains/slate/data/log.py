@@ -7,10 +7,9 @@ from itertools import combinations
 from pathlib import Path
 
 import polars as pl
-from polars.selectors import numeric
 
 from playout.domains.slate.config import LogConfig
-from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, read_cells
+from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, narrowed, read_cells
 from playout.domains.slate.data.formats import Roles, Source, open_log
 from playout.errors import InputError, brief
 from playout.io.tables import Table, column_key
@@ -88,13 +87,13 @@ def read_log(path: Path, source: Source, roles: Roles, kinds: Mapping[str, Kind]
     events, features, headers = [], [], set()
     for table in source.pieces:
         events.append(_events(table, roles, timed))
-        features.append(read_cells(table, kinds).cast({numeric(): pl.Float32}))
+        features.append(pl.DataFrame([*map(narrowed, read_cells(table, kinds))]))
         headers.update(table.frame.columns)
     if source.note:
         log.info("%s: %s", path, source.note)
     if not source.sparse:
         require_columns(path, kinds, headers)
-    joined = pl.concat(features, how="diagonal")
+    joined = pl.concat(features, how="diagonal_relaxed")
     if source.sparse:
         joined = with_zeros(joined, kinds)
     read = Log(path, pl.concat(events), joined, roles, kinds, (), source.ordered)
@@ -105,7 +104,7 @@ def read_log(path: Path, source: Source, roles: Roles, kinds: Mapping[str, Kind]
 def with_zeros(frame: pl.DataFrame, wanted: Collection[str]) -> pl.DataFrame:
     """The numbers that a sparse file leaves out."""
     absent = [pl.lit(0, pl.Float32).alias(name) for name in wanted if name not in frame]
-    return frame.with_columns(pl.col(pl.Float32).fill_null(0), *absent)
+    return frame.with_columns(pl.col(pl.Float32, pl.Float64).fill_null(0), *absent)
 
 
 def require_columns(source: Path, wanted: Collection[str], found: Container[str]) -> None:
@@ -159,7 +158,9 @@ def _events(table: Table, roles: Roles, timed: bool) -> pl.DataFrame:
     refuse(items.is_null(), roles.item, "a name or a number")
     columns = {"list": lists, "item": items, "position": position}
     columns |= {"click": click.fill_null(0).cast(pl.Float32), "propensity": propensity}
-    columns |= {role: names_in(table, getattr(roles, role) or "", True) for role in ("session", "query")}
+    for role in ("session", "query"):
+        name = getattr(roles, role) or ""
+        columns[role] = names_in(table, name, optional=True).set(table.missing(name), None)
     columns["time"] = _times(table, roles.time) if timed and roles.time else numbers(None)
     return pl.DataFrame(columns)
 

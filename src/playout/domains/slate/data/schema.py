@@ -18,10 +18,12 @@ from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import Kind, category, vector_size
 from playout.domains.slate.data.formats import Roles
 from playout.domains.slate.data.log import Log
-from playout.domains.slate.data.requests import Side
-from playout.errors import InputError
+from playout.domains.slate.data.requests import Pool, Side
+from playout.errors import InputError, brief
 from playout.io.tables import column_key
-from playout.io.terminal import counted
+from playout.io.terminal import counted, logger
+
+_log = logger(__name__)
 
 _LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once
@@ -31,6 +33,7 @@ Rows = NDArray[np.int64]
 
 _SAMPLE = 20_000  # rows from which a number's scaling is taken
 _CODES = range(3, 65)  # whole numbers with so few values may well be codes, so they are categories too
+_LONG = 10**7  # a column with nothing below this may be codes, however many there are
 _KNOWN, _VALUES = 2, 500_000  # how often a value must occur to have an effect, and the most that may
 _COMMON, _VECTORS = 20, 10_000  # the same for having a vector
 _RAMPS, _NARROWEST = 4, 0.01  # the numbers are kept in half precision, which blurs a narrower ramp
@@ -52,6 +55,8 @@ class Number:
     ramps: list[list[float]] = field(default_factory=list)
     """For each stretch between two quantiles of the standardised values: its ends, and how far along it
     the average value lies. Empty in a schema of format 1."""
+    exact: bool = False
+    """Whether it has whole numbers too long for single precision. Never in formats 1 and 2."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +106,9 @@ class Features:
 
     def _standardized(self, raw: NDArray[Any]) -> NDArray[np.float32]:
         centre, spread, mean, deviation, gaps = self._scaling
-        values = raw.astype(np.float32, order="C")
-        missing = np.isnan(values)
+        raw = raw if self._origins is None else raw.astype(np.float64) - self._origins
         with np.errstate(over="ignore"):
+            missing = np.isnan(values := raw.astype(np.float32, order="C"))
             values = ((np.arcsinh((values - centre) / spread) - mean) / deviation).clip(-_LIMIT, _LIMIT)
         values[missing] = 0
         return np.concatenate([values, missing[:, gaps > 0]], axis=1)
@@ -124,8 +129,14 @@ class Features:
 
     @cached_property
     def _scaling(self) -> NDArray[np.float32]:
-        rows = [[n.centre, n.spread, n.mean, n.deviation, n.gaps] for n in self.numbers]
+        rows = [[0 if n.exact else n.centre, n.spread, n.mean, n.deviation, n.gaps] for n in self.numbers]
         return np.array(rows, np.float32).T.copy()
+
+    @cached_property
+    def _origins(self) -> NDArray[np.float64] | None:
+        """The centres that are taken off in double precision, if any are."""
+        origins = np.array([n.centre if n.exact else 0.0 for n in self.numbers])
+        return origins if origins.any() else None
 
     @cached_property
     def _known(self) -> Sequence[tuple[Category, dict[str, int]]]:
@@ -170,6 +181,19 @@ class Schema:
                     f"{source}: {name} should hold {size} numbers, as in training; found {found}"
                 )
         return cells
+
+    def warn_of_unknown(self, pool: Pool, source: Path, warned: set[str]) -> None:
+        """Name each category that has no value from training. Those in `warned` have been named before."""
+        for features, side in ((self.items, pool.items), (self.users, pool.users)):
+            highest = side.categories.numpy().max(0).tolist()
+            for column, code in zip(features.categories, highest, strict=False):
+                if column.values and not (code > 0 or column.slots or column.name in warned):
+                    warned.add(column.name)
+                    _log.warning(
+                        "%s: no %s here is known from training, which had values such as %s. "
+                        "The ranks rest on the other columns.",
+                        *(source, column.name, brief(column.values[0])),
+                    )
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -218,12 +242,19 @@ def _features(log: Log, rows: Rows, owner: Rows, user_columns: Collection[str]) 
         is_item = cells.name == log.roles.item
         steady = len(pairs) and cells.gather(rows[pairs]).equals(cells.gather(rows[pairs + 1]))
         side = users if not is_item and (steady or _column(cells.name, log) in user_columns) else items
-        if cells.dtype == pl.Float32:
+        if cells.dtype.is_float():
             if (number := _number(cells, sample)) is None:
                 continue
             side.numbers.append(number)
             seen = cells.gather(sample).drop_nans().drop_nulls().to_numpy()
             if not (np.isfinite(seen).all() and (seen % 1 == 0).all() and len(np.unique(seen)) in _CODES):
+                if number.exact and (seen >= _LONG).all() and len(np.unique(seen)) > _CODES[-1]:
+                    said = (
+                        f"{cells.name} is read as an amount, so {seen[0]:.0f} is much like {seen[0] + 1:.0f}"
+                    )
+                    _log.warning(
+                        "%s: %s. If it holds codes, add --categorical-columns %s.", log.path, said, cells.name
+                    )
                 continue
         column, distinct = _category(cells.gather(rows))
         if is_item or (distinct > 1 and column.values):
@@ -249,7 +280,8 @@ def _number(cells: pl.Series, sample: Rows) -> Number | None:
     tamed = np.arcsinh((seen - centre) / spread)
     mean, deviation = float(tamed.mean()), float(tamed.std()) or 1.0
     ramps = _ramps(((tamed - mean) / deviation).clip(-_LIMIT, _LIMIT))
-    return Number(cells.name, float(centre), float(spread), mean, deviation, bool(missing.any()), ramps)
+    gaps, exact = bool(missing.any()), cells.dtype == pl.Float64
+    return Number(cells.name, float(centre), float(spread), mean, deviation, gaps, ramps, exact)
 
 
 def _ramps(values: NDArray[np.float64]) -> list[list[float]]:
