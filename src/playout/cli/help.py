@@ -12,7 +12,7 @@ import tyro
 from tyro.conf import DisallowNone, OmitArgPrefixes, UseAppendAction, arg
 
 from playout.cli.completion import POSITIONAL, offered, parts
-from playout.cli.parsing import Command
+from playout.cli.parsing import Command, read_ahead
 from playout.domains.mouselab.config import EnvConfig, PolicyConfig
 from playout.errors import printable
 from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RunConfig, defaults_of
@@ -38,8 +38,9 @@ _FEW = 12
 _REPEATS = get_args(UseAppendAction[str])[1]
 
 
-def print_help(name: str, command: Command, stored: dict[str, Any]) -> None:
+def print_help(name: str, command: Command, arguments: list[str]) -> None:
     """Print it and exit. The settings of a config file show as the defaults."""
+    _, stored = read_ahead(command, arguments)
     hints, texts = offered(command), _docstrings(command.config) | _docstrings(command.options)
     every = [flag for flag in fields(command.flags()) if flag.name in hints]
     cases = default_cases(command.config, stored)
@@ -52,7 +53,7 @@ def print_help(name: str, command: Command, stored: dict[str, Any]) -> None:
             text, ending = _explained(key, text, cases, getattr(command.config, "_rules", {}))
         if isinstance(default, str | Path):
             default = type(default)(printable(str(default)))
-        hint = Annotated[hints[key], arg(help=text, help_behavior_hint=ending)]
+        hint: Any = Annotated[hints[key], arg(help=text, help_behavior_hint=ending)]
         leads = len(every) <= _FEW or key in first or flag.default is MISSING
         groups["" if leads else _group(key, command.config) or own].append(
             (key, hint, field(default=default))
@@ -94,12 +95,13 @@ def default_cases(kind: type, stored: dict[str, Any]) -> Cases:
     if not issubclass(kind, RunConfig):
         return {"": {}}
     config: Any = kind(**{x.name: None for x in fields(kind) if x.default is MISSING} | stored)  # type: ignore[arg-type]
-    changed = {f"--{key.replace('_', '-')} {x}": {key: x} for key, xs in kind._variants.items() for x in xs}
+    changes: dict[str, Any] = {"": {}}
+    changes |= {f"--{key.replace('_', '-')} {x}": {key: x} for key, xs in kind._variants.items() for x in xs}
     names = [x for x in parts(get_type_hints(kind).get("learner")) if x in getattr(kind, "_learners", ())]
     learners: dict[str, Any] = {name: {"learner": name} for name in names} or {"": {}}
     return {
         flag: {name: defaults_of(replace(config, **change, **learner)) for name, learner in learners.items()}
-        for flag, change in ({"": {}} | changed).items()
+        for flag, change in changes.items()
     }
 
 

@@ -76,14 +76,7 @@ def _unless_none(default: str) -> str:
 
 def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
     """Return a checked `config` and `options`."""
-    path, learner = _ahead(arguments)
-    if learner and hasattr(command.config, "learner"):  # tyro would list the choices, but give no reason
-        check_values(command.config, {"learner": learner})
-    stored = read_config(_existing(path), command.config) if path else {}
-    if {"-h", "--help"} & {*arguments}:
-        from playout.cli.help import print_help
-
-        print_help(name, command, stored)
+    path, stored = read_ahead(command, arguments)
     flags = command.flags()
     required = {field.name: tyro.MISSING for field in fields(flags) if field.default is MISSING}
     passes_on: Any = hasattr(command.options, "passed_on")
@@ -118,12 +111,15 @@ def _part(parsed: Any, kind: type) -> Any:
     return kind(**{field.name: getattr(parsed, field.name) for field in fields(kind)})
 
 
-def _ahead(arguments: list[str]) -> tuple[Path | None, str | None]:
+def read_ahead(command: Command, arguments: list[str]) -> tuple[Path | None, dict[str, Any]]:
+    """The --config file and its settings, which are the defaults of the other flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path, nargs="?")
     parser.add_argument("--learner", nargs="?")
     found = parser.parse_known_args(arguments)[0]
-    return found.config, found.learner
+    if found.learner and hasattr(command.config, "learner"):  # tyro would list choices, but give no reason
+        check_values(command.config, {"learner": found.learner})
+    return found.config, read_config(_existing(found.config), command.config) if found.config else {}
 
 
 def check_inputs(config: Any, options: Any) -> None:
