@@ -45,7 +45,9 @@ def test_every_flag_is_shown_with_its_aliases_in_words(name):
     for key, hint in offered(COMMANDS[name]).items():
         if POSITIONAL not in parts(hint):
             _, words = shown[flag_of(key)]
-            assert not re.search(r"^\(|^$|default: ?(None)?\)|[Bb]y default", words), key
+            assert not re.search(r"^\(|^$|default: ?(None)?\)|[Bb]y default.*\((optional|default)", words), (
+                key
+            )
             assert all(shown[alias] == shown[flag_of(key)] for alias in ALIASES.get(key, ()))
 
 

@@ -107,7 +107,9 @@ def default_cases(kind: type, stored: dict[str, Any]) -> Cases:
 
 def _explained(key: str, text: str | None, cases: Cases, rules: dict[str, str]) -> tuple[str | None, str]:
     """The words for a flag that is left unset, and their ending: what the tables give it, or its rule."""
-    text, _, rule = (text or "").partition(" By default")
+    if text is None:  # its annotation has the words, with any rule
+        return None, ""
+    text, _, rule = text.partition(" By default")
     takers = [name for name, defaults in cases[""].items() if key in defaults]
     others = [name for name in cases[""] if name not in takers]
     if takers and others:
@@ -122,7 +124,7 @@ def _explained(key: str, text: str | None, cases: Cases, rules: dict[str, str]) 
         if other := {name: case[name].get(key) for name in usual if case[name].get(key) != usual[name]}:
             clauses[_values(other, len(usual))].append(flag)
     said += "".join(f"; with {' or '.join(flags)}: {values}" for values, flags in clauses.items())
-    return text or None, "(optional)" if said in ("", "none") else f"(default: {said})"
+    return text, "(optional)" if said in ("", "none") else f"(default: {said})"
 
 
 def _values(values: dict[str, Any], takers: int) -> str:

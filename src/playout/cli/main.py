@@ -79,6 +79,10 @@ def _dispatch(arguments: list[str]) -> None:
     for name, command in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:
+            if {"-h", "--help"} & {*arguments}:
+                from playout.cli.help import print_help
+
+                print_help(name, command, arguments[len(words) :])
             config, options = parse(name, command, arguments[len(words) :])
             try:
                 _run(command, config, options)
