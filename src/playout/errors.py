@@ -11,7 +11,9 @@ from pathlib import Path
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _EXHAUSTED = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
+_BEYOND_ANY_MEMORY = ("size calculation overflowed", "multiplication overflow", "array is too big")
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), str(Path(__file__).parent))
+_INSTALLED = re.compile(r"-packages|\.pyx$")
 
 FAILURES = (Exception, SystemExit)
 """What a call to a user's code should catch."""
@@ -64,7 +66,7 @@ def describe(error: BaseException) -> str:
 
 def their_line(frames: Iterable[traceback.FrameSummary]) -> str:
     """The innermost place that is in no library, in brackets."""
-    theirs = [x for x in frames if not x.filename.startswith(_LIBRARIES) and "-packages" not in x.filename]
+    theirs = [x for x in frames if not (x.filename.startswith(_LIBRARIES) or _INSTALLED.search(x.filename))]
     return f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
 
 
@@ -89,7 +91,8 @@ def out_of_memory(advice: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(words in str(error) for words in _EXHAUSTED)
+    signs = _EXHAUSTED + _BEYOND_ANY_MEMORY
+    return isinstance(error, MemoryError) or any(words in str(error) for words in signs)
 
 
 def require_extra(module: str, extra: str) -> None:

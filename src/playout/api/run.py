@@ -19,6 +19,7 @@ from playout.domains.registry import config_type, domain_of, find_domain
 from playout.errors import InputError, PlayoutError, UnavailableError, describe, no_quiet_end
 from playout.io.files import exclusive, write_text
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
+from playout.io.limits import blaming_excess
 from playout.io.settings import check_values, checked
 from playout.io.terminal import counted, logger
 from playout.parallel.ranks import ALONE, Ranks
@@ -56,7 +57,7 @@ def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progr
         held.enter_context(exclusive(folder.path))
         return workspace.config, folder
 
-    with limited_threads(config.threads), ExitStack() as held:
+    with blaming_excess(vars(config)), limited_threads(config.threads), ExitStack() as held:
         workspace.config, workspace.folder = ranks.on_leader(create)
         with _noting_a_stop(workspace):
             fit(recipe := recipe or workspace.untrained(), workspace, progress)
@@ -105,6 +106,7 @@ def resume(
             server=server or None,
             max_batch_tokens=max_batch_tokens,
         )
+        held.enter_context(blaming_excess(vars(config)))
         # The config may have been edited.
         workspace.config = ranks.on_leader(
             partial(find_domain(manifest["domain"]).prepare, config, folder.data)
@@ -207,7 +209,9 @@ class Run:
 
     def sample(self, **options: Unpack[_SampleOptions]) -> pl.DataFrame:
         """A row for each episode. By default they are sampled at temperature 1."""
-        return self._player(SampleConfig(**check_values(SampleConfig, options))).table()
+        config = SampleConfig(**check_values(SampleConfig, options))
+        with blaming_excess(vars(config)):
+            return self._player(config).table()
 
     def evaluate(self, **options: Unpack[_EvalOptions]) -> Evaluation:
         """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
@@ -261,7 +265,7 @@ class Run:
 
     def _evaluate(self, config: EvalConfig) -> Evaluation:
         self._refuse_foreign(config)
-        with limited_threads(self._workspace.backend.threads):
+        with blaming_excess(vars(config)), limited_threads(self._workspace.backend.threads):
             return self._recipe.evaluate(config)
 
     def _refuse_foreign(self, config: RunPlayConfig) -> None:
@@ -289,7 +293,8 @@ def load(
 def opened(workspace: Workspace, recipe: Recipe | None = None) -> Run:
     """The run with its selected weights loaded now, or with a `recipe` that already has them."""
     run = Run(workspace)
-    run._recipe = recipe or workspace.trained()
+    with blaming_excess(vars(workspace.config)):
+        run._recipe = recipe or workspace.trained()
     return run
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from playout.cli.commands import COMMANDS
 from playout.cli.parsing import Command, check_inputs, parse
 from playout.errors import InputError, PlayoutError, describe, printable
+from playout.io.limits import blaming_excess
 from playout.io.version import __version__
 from playout.parallel.ranks import LeaderError, launched_rank
 
@@ -85,7 +86,8 @@ def _dispatch(arguments: list[str]) -> None:
                 print_help(name, command, arguments[len(words) :])
             config, options = parse(name, command, arguments[len(words) :])
             try:
-                _run(command, config, options)
+                with blaming_excess(vars(config)):
+                    _run(command, config, options)
             except SystemExit as error:
                 raise PlayoutError(f"the task's code raised {describe(error)}") from error
             return

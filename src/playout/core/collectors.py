@@ -15,6 +15,8 @@ from playout.core.choose import Choose, Sample
 from playout.core.episodes import join
 from playout.core.rollout import rollout
 from playout.core.types import Collector, Episodes, Policy, Reward, State, Task
+from playout.errors import InputError, brief
+from playout.io.limits import BATCH
 
 Rollout = Callable[..., Episodes]
 """Takes the arguments of `rollout`, and does its work."""
@@ -24,6 +26,8 @@ Sampler = Callable[[], Rollout]
 
 def next_rows(count: int, batch_size: int, seed: int, batch: int) -> Tensor:
     """Batch number `batch` in an endless series of shuffled passes through `count` rows."""
+    if batch_size > max(count, BATCH):
+        raise InputError(f"batch_size should be at most {max(count, BATCH):,}, found {brief(batch_size)}")
     start, end = batch * batch_size, (batch + 1) * batch_size
     passes = range(start // count, (end - 1) // count + 1)
     return torch.cat([_order(count, seed, n)[max(start - n * count, 0) : end - n * count] for n in passes])

@@ -63,6 +63,8 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
             raise InputError(f"{where}{key} {expected}, found {brief(value)}") from None
         except (ValueError, RecursionError):
             raise InputError(f"{where}{key} is too large or too deeply nested for a setting") from None
+        if key in limits.SETTINGS and (checked[key] or 0) > (most := limits.SETTINGS[key]):
+            raise InputError(f"{where}{key} should be at most {most:,}, found {brief(value)}")
     return checked
 
 

@@ -38,15 +38,6 @@ Servers = Annotated[
     ),
 ]
 
-PromptColumn = Annotated[
-    str | None,
-    arg(
-        metavar="NAME",
-        help="The column with the prompts (text). By default the first of prompt, query, text, messages, "
-        "question, instruction and problem.",
-    ),
-]
-
 RewardTimeout = Annotated[
     Positive | None,
     arg(
@@ -301,7 +292,8 @@ class PlayConfig:
 class _OnRun:
     problems: Path | None = None
     """A table of problems. By default, the run's test problems."""
-    prompt_column: PromptColumn = None
+    prompt_column: str | None = None
+    """Its column of prompts (text). By default the run's own, or else one with a usual name."""
     best_of: Count = 1
     """Play each episode this many times, and keep the attempt with the highest return."""
     server: Servers = ()

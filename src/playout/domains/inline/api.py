@@ -10,6 +10,7 @@ import polars as pl
 from playout.domains.inline.autotuner import autotune
 from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.domains.inline.extraction import make_corpus
+from playout.io.limits import blaming_excess
 from playout.io.settings import check_values
 
 _Path = str | os.PathLike[str]
@@ -45,7 +46,8 @@ def corpus(*sources: _Path, out: _Path, **settings: Unpack[_CorpusSettings]) -> 
     The columns are `project`, `module`, `split`, and clang's own `decisions`, `text` and `code`.
     """
     config = CorpusConfig(**check_values(CorpusConfig, {"sources": sources, **settings}))
-    return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
+    with blaming_excess(settings):
+        return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
 
 
 def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> pl.DataFrame:
@@ -54,7 +56,8 @@ def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> pl.
     The columns are `project`, and in bytes `text`, `code`, `linked_text` and `linked_code`.
     Each of those has a `default_…` beside it.
     """
-    sizes = autotune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
+    with blaming_excess(settings):
+        sizes = autotune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
     modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)
     totals = modules.agg(pl.col("default_text", "text", "default_code", "code").sum())
     linked = dict.fromkeys(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from playout.domains.mouselab import config
 from playout.domains.mouselab.config import MouselabConfig
 from playout.errors import require_extra
+from playout.io.limits import blaming_excess
 from playout.io.settings import checked
 
 if TYPE_CHECKING:
@@ -25,8 +26,9 @@ def _function(module: str, name: str, kind: Callable[_Settings, Any]) -> "Callab
     def function(*arguments: _Settings.args, **settings: _Settings.kwargs) -> "pl.DataFrame":
         require_extra("numba", "mouselab")
         command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        result = command(checked(kind(*arguments, **settings)))
-        return result.table() if hasattr(result, "table") else result
+        with blaming_excess(vars(given := checked(kind(*arguments, **settings)))):
+            result = command(given)
+            return result.table() if hasattr(result, "table") else result
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = kind.__doc__

@@ -29,6 +29,7 @@ from playout.domains.slate.models.numpy_twin import NumpyReranker
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
 from playout.errors import InputError, brief, describe
 from playout.io.folder import RunFolder
+from playout.io.limits import blaming_excess
 from playout.io.tables import Table, column_key, joined
 from playout.trainer.storage import load_state, load_weights, save_state
 
@@ -75,7 +76,7 @@ class Reranker:
             raise InputError("best_of needs a click model to pick a list, and a slate online run has none")
         rank, score = np.zeros(len(table), np.int64), np.zeros(len(table))
         if len(table):
-            with limited_threads(1), torch.inference_mode():
+            with blaming_excess({"k": k, "best_of": best_of}), limited_threads(1), torch.inference_mode():
                 requests, source = self._requests(table, k)
                 for rows, places, scores in self._picks(requests, k, best_of):
                     rank[source[rows]], score[source[rows]] = places + 1, scores

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from playout.domains.text.config import RewardConfig, TextConfig, TextSampleConfig
 from playout.errors import InputError, require_extra
+from playout.io.limits import blaming_excess
 
 if TYPE_CHECKING:
     import polars as pl
@@ -17,7 +18,8 @@ def sample(config: TextSampleConfig) -> "pl.DataFrame":
     """The table that `playout text sample --out` writes."""
     from playout.domains.text.sampling import make_player
 
-    return make_player(config).table()
+    with blaming_excess(vars(config)):
+        return make_player(config).table()
 
 
 def export(
@@ -41,5 +43,6 @@ def score(
 
     if isinstance(responses, str) or len(queries) != len(responses) or not responses:
         raise InputError("expected a list of one or more responses, and a list with a query for each")
-    function = load_reward(os.fspath(reward), pick_device(device))
-    return function([Prompt(query, {}) for query in queries], responses).tolist()
+    with blaming_excess({}):
+        function = load_reward(os.fspath(reward), pick_device(device))
+        return function([Prompt(query, {}) for query in queries], responses).tolist()

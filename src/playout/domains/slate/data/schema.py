@@ -167,7 +167,7 @@ class Schema:
     @property
     def comparable(self) -> int:
         """How many categories of the items, after their names, can be compared within a list."""
-        return sum(not column.slots for column in self.items.categories) - 1
+        return max(sum(not column.slots for column in self.items.categories) - 1, 0)
 
     def with_vectors(self, cells: pl.DataFrame, source: Path) -> pl.DataFrame:
         """`cells`, with the parts of any vector that is missing in every row."""
@@ -213,6 +213,11 @@ def infer_schema(log: Log, events: pl.DataFrame, training: pl.DataFrame, config:
     """`events` are arranged list by list. Of all but the `training` ones, only their range is used."""
     rows, owner = training["row"].to_numpy(), training["list"].rle_id().to_numpy()
     items, users = _features(log, rows, owner, set(map(column_key, config.user_columns)))
+    if not items.names:
+        raise InputError(
+            f"{log.path} has no column that tells the items of a list apart. Add a feature of the items, "
+            f"or take {log.roles.item} out of --ignore-columns."
+        )
     needed = {_column(name, log) for name in items.names + users.names}
     kinds = {name: kind for name, kind in log.kinds.items() if name in needed}
     seen = training.filter(pl.col("place") < pl.col("shown"))
