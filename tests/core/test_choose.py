@@ -34,7 +34,7 @@ def test_a_zero_weight_is_not_drawn_even_at_the_ends_of_the_range(uniform, expec
 
 def test_picking_from_a_vocabulary_by_blocks_inverts_the_same_sum(rng):
     weights = torch.randint(4, (1, 5001), generator=rng).float()
-    weights[:, :300] = weights[:, -300:] = 0
+    weights[:, :300] = weights[:, -30:] = 0
     uniform = torch.rand(500, generator=rng, dtype=torch.float64)
     uniform[:2] = uniform.new_tensor([0, 1 - 2**-53])
     expected = torch.searchsorted(weights[0].double().cumsum(0), (1 - uniform) * weights.sum())

@@ -56,12 +56,14 @@ def pick(weights: Tensor, uniform: Tensor) -> Tensor:
     share, count = 1 - uniform[:, None], weights.shape[1]
     if count <= _VOCABULARY:
         return _search(weights, share)[0][:, 0]
-    blocks = torch.nn.functional.pad(weights, (0, -count % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    block, totals = _search(blocks.sum(2), share)
+    whole, rest = weights.tensor_split([count - count % _BLOCK], 1)
+    sums = torch.cat([whole.unflatten(1, (-1, _BLOCK)).sum(2), rest.sum(1, keepdim=True)], 1)
+    block, totals = _search(sums, share)
     before = torch.nn.functional.pad(totals, (1, 0)).gather(1, block)
     share = (share * totals[:, -1:] - before) / (totals.gather(1, block) - before)
-    within, _ = _search(blocks.take_along_dim(block[..., None], 1)[:, 0], share)
-    return (block * _BLOCK + within)[:, 0].clamp_(max=count - 1)
+    places = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
+    words = places.clamp(max=count - 1)
+    return words.gather(1, _search(weights.gather(1, words) * (places < count), share)[0])[:, 0]
 
 
 def _search(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:

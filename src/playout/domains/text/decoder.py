@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from playout.core.choose import log_probabilities, pick, uniforms
+from playout.core.choose import MIN_TEMPERATURE, pick, uniforms
 from playout.domains.text.kv_cache import Capacity, Decode, KVCache, Prefill, Seat
 from playout.domains.text.network import Network
 from playout.errors import is_out_of_memory
@@ -66,6 +66,7 @@ class Decoder:
         self.steps: dict[tuple[int, int, float | None], Step] = {}
         self.pool = torch.cuda.graph_pool_handle() if network.device.type == "cuda" else None
 
+    @torch.inference_mode()
     def run(
         self, requests: Sequence[Request], sheet: Sheet, stops: set[int], temperature: float | None
     ) -> None:
@@ -150,9 +151,10 @@ class Decoder:
         if temperature is None:
             largest, tokens = logits.max(1)
             return tokens, largest - largest  # zero, or NaN if `largest` is not finite
-        logp = log_probabilities(logits, None, temperature)
-        tokens = pick(logp.exp(), self.uniforms[:rows])
-        return tokens, logp.gather(1, tokens[:, None])[:, 0]
+        # In place, since fresh memory for each copy of the logits would cost more than the arithmetic.
+        weights = logits.sub_(logits.amax(1, keepdim=True)).div_(max(temperature, MIN_TEMPERATURE)).exp_()
+        tokens = pick(weights, self.uniforms[:rows])
+        return tokens, (weights.gather(1, tokens[:, None])[:, 0] / weights.sum(1)).log()
 
     def _captured(self, step: Step) -> Step:
         """`step` as a CUDA graph, if the model allows that and a replay gives the same."""

@@ -5,6 +5,7 @@ number. oneDNN takes those products. It is quicker still with a matrix packed fo
 """
 
 import copy
+import inspect
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -88,11 +89,30 @@ def speed_up(model: M) -> M:
         for name, layer in parent.named_children():
             if type(layer) is NewGELUActivation:  # the same function, in one kernel instead of eight
                 setattr(parent, name, nn.GELU("tanh"))
+            elif _is_plain_rms_norm(layer):
+                extend(layer, _FusedNorm)
             elif type(layer) is nn.Linear and layer.weight.numel() >= _SMALL:
                 layer.__class__ = _Linear
             elif type(layer) is Conv1D and layer.weight.numel() >= _SMALL:
                 layer.__class__ = _Conv1D
     return model
+
+
+@torch.no_grad()
+def _is_plain_rms_norm(layer: Any) -> bool:
+    """Many models have a copy of Llama's. Others of that name add 1 to their weights, or take a gate."""
+    if not type(layer).__name__.endswith("RMSNorm") or not hasattr(layer, "variance_epsilon"):
+        return False
+    if len(inspect.signature(layer.forward).parameters) != 1 or [x.ndim for x in layer.parameters()] != [1]:
+        return False
+    x = torch.linspace(-1, 2, len(layer.weight), device=layer.weight.device)[None, None]
+    return torch.allclose(layer(x), _FusedNorm.forward(layer, x), atol=1e-6)
+
+
+class _FusedNorm(nn.Module):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        weight = self.weight
+        return nn.functional.rms_norm(x.to(weight.dtype), weight.shape, weight, self.variance_epsilon)
 
 
 class _Linear(nn.Linear):
