@@ -38,7 +38,7 @@ def trl(work: Work, prompts: Sequence[Conversation], micro_batch: int = 0, **set
     from trl import GRPOConfig, GRPOTrainer
 
     replies, gpu = work.prompts * work.group, work.device != "cpu"
-    micro_batch = min(micro_batch or (32 if gpu else 4), replies)
+    micro_batch = min(micro_batch or (32 if gpu else 2), replies)
     tokens, clock = [], []
 
     def vowels(prompts: list, completions: list, completion_ids: Tokens, **_: object) -> list[float]:

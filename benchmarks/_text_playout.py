@@ -4,6 +4,8 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,9 @@ def train(work: Work, prompts: Sequence[Conversation], **settings: Any) -> list[
 
 
 def sample(work: Work, prompts: Sequence[Conversation]) -> list[Turn]:
-    """Sampling alone. It includes merging the adapters into a copy of the weights, as every update does."""
+    """Sampling alone. As for the peers, the weights stay the same, so they are made ready only once."""
     with learner(work, prompts) as (collector, _):
-        return turns(work, collector)
+        return turns(work, replace(collector, sampler=cache(collector.sampler)))
 
 
 def turns(work: Work, collector: Rollouts, algorithm: Algorithm | None = None) -> list[Turn]:

@@ -59,7 +59,7 @@ def gigabytes(reply_length: int) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder, chats = Path(name), conversations(work, 6)
         write_prompts(folder / "prompts.jsonl", [Prompt(chat, {}) for chat in chats])
-        (folder / "settings.toml").write_text(to_toml(ours.settings_of(work)))
+        (folder / "settings.toml").write_text(to_toml(ours.settings_of(work) | {"eval_every": 1}))
         command = ["text", "train", "--config", "settings.toml", "--prompts", "prompts.jsonl", "--steps", 1]
         return measure(*command, cwd=folder)[1] / 1e3
 
