@@ -53,9 +53,11 @@ class Vllm:
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """It asks to be sampled in a way that would ruin training."""
+    """Its output layer is tied, and it asks to be sampled in a way that would ruin training."""
     folder = tmp_path_factory.mktemp("llama")
-    save_model(folder, "llama", chat=True, head_dim=32, max_position_embeddings=1024)
+    save_model(
+        folder, "llama", chat=True, head_dim=32, max_position_embeddings=1024, tie_word_embeddings=True
+    )
     GenerationConfig(do_sample=True, top_k=2, repetition_penalty=2.0, eos_token_id=0).save_pretrained(folder)
     return str(folder)
 

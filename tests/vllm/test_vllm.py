@@ -1,10 +1,10 @@
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
 import polars as pl
 import pytest
-import torch
 import urllib3
 from safetensors.torch import load_file, save_file
 
@@ -12,6 +12,7 @@ import playout
 from playout.domains.text import TextConfig, TextSampleConfig, sample
 from playout.domains.text.server import Server
 from playout.domains.text.server_rollouts import ServerRollouts
+from playout.domains.text.server_sampler import ServerSampler
 from playout.errors import InputError, RewardError, UnavailableError
 from tests.scale.test_ranks import run as on_two_ranks
 from tests.tiny_text import PROMPTS, WORDS, logged, save_model
@@ -142,21 +143,25 @@ def test_overlap_draws_one_update_behind_and_resumes_to_the_same_run(tune, url, 
     assert_same_training("run", "unbroken")
 
 
-def test_weights_that_a_killed_run_left_on_the_server_do_no_harm(tune, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Server, "restore", lambda self: None)
-        tune("first", lora_rank=0, steps=8)
+@pytest.fixture
+def other(model):
+    """A model of the same shape."""
+    weights = load_file(Path(shutil.copytree(model, "other"), "model.safetensors"))
+    weights["model.norm.weight"] = -weights["model.norm.weight"]
+    save_file(weights, "other/model.safetensors", metadata={"format": "pt"})
+    return "other"
+
+
+def test_weights_that_a_killed_run_left_on_the_server_do_no_harm(tune, url, other):
+    tune("before", lora_rank=0)
+    Server(url).load_weights(Path(other).absolute())
     with pytest.raises(InputError, match="does not sample as"):
         tune("adapters")
-    tune("second", lora_rank=0, steps=8)
-    assert_same_training("first", "second")
+    tune("after", lora_rank=0)
+    assert_same_training("before", "after")
 
 
-def test_another_model_is_refused_by_name(tune, model, url):
-    other = save_model("other", "llama", head_dim=32, max_position_embeddings=1024)
-    weights = load_file("other/model.safetensors")
-    weights["lm_head.weight"] += 0.2 * torch.randn(13, 16, generator=torch.Generator().manual_seed(0))
-    save_file(weights, "other/model.safetensors", metadata={"format": "pt"})
+def test_another_model_is_refused_by_name(tune, model, url, other):
     for wrong in (other, save_model("fewer words", words=WORDS[:11])):
         for rank in (8, 0):
             with pytest.raises(
@@ -189,8 +194,17 @@ def test_a_server_that_takes_no_adapters_is_told_so(servers):
 
 @both_ways
 def test_a_server_that_cannot_read_the_weights_is_refused_and_survives(tune, monkeypatch, rank):
-    monkeypatch.setattr("playout.domains.text.tuned.TunedModel.write", lambda self, folder, _: folder.rmdir())
+    monkeypatch.setattr(
+        "playout.domains.text.tuned.TunedModel.write", lambda self, folder, _: shutil.rmtree(folder)
+    )
     with pytest.raises(InputError, match=r"must be able to read .*scratch \(TMPDIR\)"):
+        tune(lora_rank=rank)
+
+
+@both_ways
+def test_a_server_on_which_the_weights_have_no_effect_is_refused(tune, monkeypatch, rank):
+    monkeypatch.setattr(ServerSampler, "_send", lambda *_: None)
+    with pytest.raises(InputError, match="does not sample as the tuned model does"):
         tune(lora_rank=rank)
 
 

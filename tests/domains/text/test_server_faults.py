@@ -67,6 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def mock(model, monkeypatch):
     monkeypatch.setattr(server, "RETRY", server.RETRY.new(backoff_factor=0))
+    monkeypatch.setattr("playout.domains.text.comparison._FEWEST_DEV_EPISODES", 1)
     with Mock(model) as mock:
         mock.socket.listen(128)
         threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
@@ -111,21 +112,23 @@ def test_a_busy_server_and_a_dropped_connection_are_tried_again(mock):
     assert len(faults) == 1
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_run_whose_server_dies_keeps_a_checkpoint_and_resumes(served, mock, monkeypatch, cli, overlap):
+@pytest.mark.parametrize(
+    ("overlap", "batch", "kept"), [(True, 1, 1), (False, 3, 2)], ids=["in sampling", "in validation"]
+)
+def test_a_run_whose_server_dies_keeps_a_checkpoint(served, mock, monkeypatch, cli, overlap, batch, kept):
     served("unbroken", overlap=overlap)
     line = ["text", "train", "--config", "unbroken/config.toml", "--trust-code", "--server", mock.url]
-    for batch, kept in {1: 1, 3: 2}.items():  # in sampling, and in validation
-        with monkeypatch.context() as patch:
-            die_once_it_has_drawn(batch, mock, patch)
-            *_, advice, error = cli(*line, "--out", f"run{batch}", status=1).err.splitlines()
-        assert error.startswith(f"error: training stopped at update {batch}: {mock.url} does not answer (")
-        assert error.endswith(f"The checkpoint of update {kept} is kept in run{batch}.")
-        assert advice.endswith(f"playout resume run{batch} --trust-code --server {mock.url}")
-        mock.fault = lambda route: None
-        cli("resume", f"run{batch}", "--trust-code", "--server", mock.url)
-        assert weights(f"run{batch}") == weights("unbroken")
-        assert not [x for x in Path(f"run{batch}").rglob("*.*") if mock.url.encode() in x.read_bytes()]
+    with monkeypatch.context() as patch:
+        die_once_it_has_drawn(batch, mock, patch)
+        *_, advice, error = cli(*line, "--out", "run", status=1).err.splitlines()
+    assert error.startswith(f"error: training stopped at update {batch}: {mock.url} does not answer (")
+    assert error.endswith(f"The checkpoint of update {kept} is kept in run.")
+    assert advice.endswith(f"playout resume run --trust-code --server {mock.url}")
+
+    mock.fault = lambda route: None
+    cli("resume", "run", "--trust-code", "--server", mock.url)
+    assert weights("run") == weights("unbroken")
+    assert not [file for file in Path("run").rglob("*.*") if mock.url.encode() in file.read_bytes()]
 
 
 def test_a_batch_that_is_lost_with_its_server_is_drawn_again(served, mock, monkeypatch):

@@ -78,7 +78,7 @@ class Comparison:
         player = self.workspace.player(setup, self._bounded(request), self.choose, initial=initial)
         if urls := request.server or self.config.server:
             servers = self.servers(urls, player.backend)
-            if request.server and not initial:
+            if not initial and (request.server or not servers.checked):
                 check_player(servers, self.tuned.reference, player)
             return servers.serving(player, untuned=initial)
         return replace(player, sampler=self.tuned.reference_sampler if initial else self.tuned.sampler)

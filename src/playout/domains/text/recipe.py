@@ -1,7 +1,7 @@
 """`playout text train`: tune a language model against a reward, on prompts that the run splits and keeps."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,10 +110,9 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
     )
     comparison = Comparison(tuned, workspace, setup, reward, read)
 
-    @cache
     def servers(backend: Backend) -> ServerSampler:
-        sampler = comparison.servers(config.server, backend)
-        check_servers(sampler, tuned.reference, texts.task, train + dev + test, comparison.choose)
+        if not (sampler := comparison.servers(config.server, backend)).checked:
+            check_servers(sampler, tuned.reference, texts.task, train + dev + test, comparison.choose)
         return sampler
 
     def collector() -> Collector[Episodes]:

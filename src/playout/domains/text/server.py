@@ -67,6 +67,8 @@ class Server:
         self.http = urllib3.PoolManager(maxsize=CONNECTIONS, retries=RETRY, timeout=_TIMEOUT)
         self.adapter: str | None = None
         self.reloaded = False
+        self.untuned_parts: list[str] = []
+        """Folders of weights that reloading the server's own model would not bring back."""
 
     @cached_property
     def card(self) -> Card:
@@ -112,7 +114,8 @@ class Server:
             self.adapter = None
             self._call("/v1/unload_lora_adapter", {"lora_name": adapter})
         if self.reloaded:
-            self.load_weights(self.card.root)
+            for path in (*self.untuned_parts, self.card.root):
+                self.load_weights(path)
             self.reloaded = False
 
     def _call(self, route: str, body: Any = None, read: Callable[[Any], Any] | None = None) -> Any:

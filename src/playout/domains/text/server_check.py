@@ -16,12 +16,15 @@ from playout.domains.text.queries import Query
 from playout.domains.text.server import Server
 from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.task import TextTask
+from playout.domains.text.tuned import TunedModel
 from playout.errors import InputError, UnavailableError
 from playout.trainer.play import Player
 
 _TOKENS, _LENGTH = 64, 8
 _PROBE = Sample(1.5)
 """Not 1, to tell whether the log-probabilities that come back have the temperature in them."""
+_NOISE = 0.1
+"""In the adapters: it changes the model beyond doubt, and does not wreck it."""
 _LARGEST_GAP = 0.15
 """Of the mean |Δ log p|. Half precision on both sides stays well under it."""
 
@@ -56,13 +59,14 @@ def check_servers(
             server.reloaded = True
 
     def compare(policy: LanguagePolicy, weights: Sampler, name: str) -> None:
-        gaps = _gaps(sampler, weights, policy, probe, queries[0])
-        for server, (gap, raw) in zip(sampler.servers, sampler.on_leader(gaps.tolist), strict=True):
-            if raw < min(gap, _LARGEST_GAP):
+        gaps = sampler.on_leader(_gaps(sampler, weights, policy, probe, queries[0]).tolist)
+        roots = sampler.on_leader(lambda: [server.card.root for server in sampler.servers])
+        for server, root, (gap, raw) in zip(sampler.servers, roots, gaps, strict=True):
+            if policy is reference and raw < min(gap, _LARGEST_GAP):
                 raise UnavailableError(f"{server.url} was started without --logprobs-mode processed_logprobs")
             if not gap < _LARGEST_GAP:
                 raise UnavailableError(
-                    f"{server.url} serves {server.card.root}, and does not sample as {name} does: "
+                    f"{server.url} serves {root}, and does not sample as {name} does: "
                     f"their log-probabilities differ by {gap:.2f} a token"
                 )
 
@@ -71,8 +75,31 @@ def check_servers(
             sampler.on_leader(lambda: [*map(inspect, sampler.servers)])
             compare(reference, sampler.untuned, model)
         if tuned:
-            with _refusing(f"It must be able to read {tempfile.gettempdir()} (TMPDIR). {advice}"):
-                compare(tuned.policy, sampler, "the tuned model")
+            advice = f"It must be able to read {tempfile.gettempdir()} (TMPDIR). {advice}"
+            with _refusing(advice), _altered(tuned):
+                try:
+                    compare(tuned.policy, sampler, "the tuned model")
+                except UnavailableError:
+                    if tuned.adapters or not reference.model.all_tied_weights_keys:
+                        raise
+                    sampler.untie(reference.model)
+                    compare(tuned.policy, sampler, "the tuned model")
+    sampler.checked = True
+
+
+@contextmanager
+def _altered(tuned: TunedModel) -> Iterator[None]:
+    """An untrained policy is the server's own model, so it would pass even if its weights had no effect."""
+    model, rng = tuned.policy.model, tuned.backend.rng(0)
+    adapters = [x for name, x in model.named_parameters() if ".lora_B." in name]
+    kept = {x: x.data for x in adapters or [model.get_output_embeddings().weight]}
+    for weight, own in kept.items():
+        weight.data = torch.empty_like(own).normal_(0, _NOISE, generator=rng) if adapters else own / 2
+    try:
+        yield
+    finally:
+        for weight, own in kept.items():
+            weight.data = own
 
 
 def _gaps(

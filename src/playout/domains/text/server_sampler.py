@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from playout.core.backend import Backend, whole
 from playout.core.choose import Choose, Greedy, Sample
@@ -59,6 +61,9 @@ class ServerSampler:
         self.backend, self.tuned, self.on_leader = backend, tuned, backend.ranks.on_leader
         self.folder: Path | None = None
         self.requests: AsyncResult[list[Any]] | None = None
+        self.checked = False
+        self.tied: dict[str, str] = {}
+        """The tied weights that are sent too, and what each is tied to."""
 
     def __call__(self) -> Rollout:
         if self.tuned:
@@ -69,6 +74,16 @@ class ServerSampler:
         """The sampler of the reference model."""
         self.on_leader(lambda: _at_once([server.restore for server in self.servers]).get())
         return self._rollout
+
+    def untie(self, untuned: PreTrainedModel) -> None:
+        """From now on send a tied output layer too. On a CPU, vLLM has a copy that only this renews.
+
+        It cannot be done for all, since some of vLLM's models refuse a weight of that name.
+        """
+        self.tied, self.untuned_tied = untuned.all_tied_weights_keys, tempfile.TemporaryDirectory()
+        self._write_tied(Path(self.untuned_tied.name), untuned.state_dict())
+        for server in self.servers:
+            server.untuned_parts = [self.untuned_tied.name]
 
     def serving(self, player: Player, untuned: bool = False) -> Player:
         """`player` samples here, and the servers are left as they were found once it is dropped."""
@@ -148,9 +163,14 @@ class ServerSampler:
         self._remove_folder()
         self.folder = folder = Path(tempfile.mkdtemp(prefix="playout-"))
         with quiet(), system_errors(folder):
+            self._write_tied(folder, weights)
             tuned.write(folder, weights)
         load = Server.load_adapter if tuned.adapters else Server.load_weights
         _at_once([partial(load, server, folder) for server in self.servers]).get()
+
+    def _write_tied(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        if self.tied:
+            save_file({name: weights[to] for name, to in self.tied.items()}, folder / "tied.safetensors")
 
     def _remove_folder(self) -> None:
         if self.folder:
