@@ -293,7 +293,7 @@ class _OnRun:
     problems: Path | None = None
     """A table of problems. By default, the run's test problems."""
     prompt_column: str | None = None
-    """Its column of prompts (text). By default the run's own, or else one with a usual name."""
+    """The prompts' column in --problems (text). By default the run's own, or else one with a usual name."""
     best_of: Count = 1
     """Play each episode this many times, and keep the attempt with the highest return."""
     server: Servers = ()

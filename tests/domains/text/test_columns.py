@@ -49,9 +49,10 @@ def test_pairs_that_repeat_their_prompt_have_it_once():
     assert read_labels(path).rows == [Label("Well?", (" Yes", " No"), 0)]
 
 
-def test_a_lone_column_is_the_prompts():
+def test_a_lone_column_is_the_prompts(caplog):
     path = saved("a.csv", "Prompts\nThe harbour was\nA good soup needs\n")
     assert read_prompts(path) == [Prompt("The harbour was", {}), Prompt("A good soup needs", {})]
+    assert "'Prompts' is taken as the header" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])

@@ -33,7 +33,7 @@ class TextSampleConfig(PlayConfig):
     prompts: Path
     """A text file with a prompt on each line, or a table."""
     prompt_column: str | None = None
-    """Its column of prompts. By default prompt, query, text, messages, question, instruction or problem."""
+    """The prompts' column. By default prompt, query, text, messages, question, instruction or problem."""
     query_length: Count | None = None
     """Keep this many tokens from the start of each prompt. By default, all that the model has room for."""
     response_length: Count = 24
@@ -71,7 +71,7 @@ class TextConfig(LearnConfig, RunConfig):
     prompts: Path
     """A text file with a prompt on each line, or a table."""
     prompt_column: str | None = None
-    """Its column of prompts. By default prompt, query, text, messages, question, instruction or problem."""
+    """The prompts' column. By default prompt, query, text, messages, question, instruction or problem."""
     reward: str
     """A run of `playout text reward`, a Hugging Face classifier, or a function as MODULE:NAME."""
     test_prompts: Path | None = None
@@ -185,7 +185,7 @@ class RewardConfig(RunConfig):
     labels: Annotated[Positional[Path], arg(metavar="LABELS")]
     """A table of labels."""
     prompt_column: str | None = None
-    """Its column of prompts. By default query, prompt, question, instruction or problem."""
+    """The prompts' column. By default query, prompt, question, instruction or problem."""
     model: str = "distilbert/distilbert-base-uncased"
     """The causal or encoder model to start from: a name on the Hugging Face hub, or a folder."""
     test_labels: Path | None = None

@@ -60,7 +60,7 @@ def prompt_column(table: Table, given: str | None, usual: Sequence[str]) -> str 
 
 
 def _is_numbered(table: Table, name: str) -> bool:
-    cells = table.frame[name]
+    cells = table.frame[name].fill_null("") if table.delimiter else table.frame[name]
     return cells.dtype.is_numeric() or (cells.dtype == pl.String and cells.str.contains(r"^\d+$").all())
 
 
@@ -85,6 +85,8 @@ def _from_table(path: Path, column: str | None, usual: list[str], quiet: bool) -
             f"{path}: expected the prompts in a column named {', '.join([*usual, *QUESTIONS])}; "
             f"found {brief(names)}. Name theirs with --prompt-column."
         )
+    if not name and table.delimiter:
+        log.warning("%s: %s is taken as the header, and is no prompt", path, brief(table.headers[names[0]]))
     name = name or names[0]
     # CSV cannot tell an empty prompt from a missing one; the other formats can.
     texts = read_texts(table, name, optional=table.delimiter is not None)
