@@ -60,6 +60,7 @@ SETTINGS = {
     **dict.fromkeys(["threads", "workers", "judges", "evaluators"], 4096),
     **dict.fromkeys(["train_mazes", "dev_mazes", "test_mazes", "normalize_samples", "round_batches"], 10**8),
     **dict.fromkeys(["directions", "expand"], 10**8),
+    "folds": 10**6,
     "repeats": 10**10,
 }
 """The most of what would fill the machine bit by bit, with no one allocation that fails."""
