@@ -186,7 +186,7 @@ PAST_THE_LIMIT = [
 """Most of these means lies in values that a small sample seldom holds, and that no method can foresee."""
 
 
-def rates(world: World, problems: int, trials: int, seed: int = 1) -> tuple[float, float]:
+def rates(world: World, problems: int, trials: int, seed: int = 2) -> tuple[float, float]:
     """The shares of intervals that hold the truth, and that lie above zero."""
     rng = np.random.default_rng(derive_seed(seed, world.figure, world.name, problems))
     low, high = np.array([world.interval(rng, problems) for _ in range(trials)]).T

@@ -53,9 +53,9 @@ class Comparison:
             workspace = replace(workspace, backend=workspace.backend.alone())
         setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
         request = self._bounded(EvalConfig(nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES)))
-        trained = (
-            self.config.eval_every * (self.config.batch_size or 1) * (self.config.samples_per_problem or 1)
-        )
+        config = self.config
+        updates = min(config.eval_every, config.steps or 1)
+        trained = updates * (config.batch_size or 1) * (config.samples_per_problem or 1)
         with self.tuned.whole_reference():
             player = workspace.validator(setup, self.choose, lambda: rollout, **vars(request))
             found = player.validate(lambda first: min(trained // 4, MOST_VALIDATION_EPISODES))
