@@ -6,21 +6,16 @@ Each contender has a new process, and all the machine's cores. A peer that is no
 """
 
 import argparse
-import tempfile
+import resource
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
-from pathlib import Path
+from typing import Any
 
 import _text_peers as peers
 import _text_playout as ours
 from _chat import Work, conversations, rate
-from _process import measure
 from _timing import print_table
-
-from playout.domains.text.prompts import Prompt, write_prompts
-from playout.io.settings import to_toml
 
 CONTENDERS = {
     "training": {"Playout": ours.train, "TRL": peers.trl},
@@ -43,25 +38,25 @@ def timed(contender: Callable, updates: int) -> tuple[float, float]:
 def speeds(contenders: dict[str, Callable], updates: int) -> Iterator[list[str]]:
     first = None
     for name, contender in contenders.items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            try:
-                speed, length = pool.submit(timed, contender, updates).result()
-            except peers.NotInstalled as reason:
-                yield [name, str(reason), "", ""]
-                continue
+        try:
+            speed, length = in_new_process(timed, contender, updates)
+        except peers.NotInstalled as reason:
+            yield [name, str(reason), "", ""]
+            continue
         first = first or speed
         yield [name, f"{speed:.1f}", f"{length:.0f}", f"{first / speed:.2f}×"]
 
 
 def gigabytes(reply_length: int) -> float:
-    """The peak of a whole command that makes one update on 16 replies, with its validation and its result."""
-    work = replace(Work(), prompts=2, reply_length=reply_length, stops=False)
-    with tempfile.TemporaryDirectory() as name:
-        folder, chats = Path(name), conversations(work, 6)
-        write_prompts(folder / "prompts.jsonl", [Prompt(chat, {}) for chat in chats])
-        (folder / "settings.toml").write_text(to_toml(ours.settings_of(work) | {"eval_every": 1}))
-        command = ["text", "train", "--config", "settings.toml", "--prompts", "prompts.jsonl", "--steps", 1]
-        return measure(*command, cwd=folder)[1] / 1e3
+    """The peak of this process, over loading the model and two updates on 16 replies."""
+    work = Work(prompts=2, reply_length=reply_length, stops=False)
+    ours.train(work, conversations(work, 2))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def in_new_process(function: Callable, *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
@@ -72,7 +67,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for case in arguments.cases:
         if case == "memory":
-            rows = ([f"16 × {length}", f"{gigabytes(length):.2f}"] for length in (64, 512))
+            rows = ([f"16 × {length}", f"{in_new_process(gigabytes, length):.2f}"] for length in (64, 512))
             print_table("Peak memory", ["Reply tokens in an update", "GB"], rows)
         else:
             chosen = {name: x for name, x in CONTENDERS[case].items() if name in (arguments.only or [name])}
