@@ -16,6 +16,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes.util import find_library
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,25 +32,35 @@ class NotInstalled(Exception):
 
 
 def trl(work: Work, prompts: Sequence[Conversation], micro_batch: int = 0, **settings: Any) -> list[Turn]:
-    """Whole updates of `GRPOTrainer`."""
+    """Whole updates of `GRPOTrainer`. On a CPU, where one takes minutes, the warm-up is a small one."""
     _require("trl")
+    if work.device != "cpu":
+        return _trl_updates(work, prompts, micro_batch, settings)[1:]
+    _trl_updates(replace(work, prompts=1, reply_length=4), prompts[:1], micro_batch, settings)
+    return _trl_updates(work, prompts[work.prompts :], micro_batch, settings)
+
+
+def _trl_updates(work: Work, prompts: Sequence[Conversation], micro_batch: int, settings: dict) -> list[Turn]:
     import datasets
     import peft
     from trl import GRPOConfig, GRPOTrainer
 
     replies, gpu = work.prompts * work.group, work.device != "cpu"
     micro_batch = min(micro_batch or (32 if gpu else 2), replies)
-    tokens, clock = [], []
+    tokens, starts, ends = [], [], []
 
     def vowels(prompts: list, completions: list, completion_ids: Tokens, **_: object) -> list[float]:
         tokens.append(sum(map(len, completion_ids)))
         return reward(prompts, [reply[0]["content"] for reply in completions])
 
     class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            starts.append(time.perf_counter())
+
         def on_step_end(self, *_: object, **__: object) -> None:
             if gpu:
                 torch.cuda.synchronize()
-            clock.append(time.perf_counter())
+            ends.append(time.perf_counter())
 
     chosen = {
         "per_device_train_batch_size": micro_batch,
@@ -89,7 +100,7 @@ def trl(work: Work, prompts: Sequence[Conversation], micro_batch: int = 0, **set
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return [Turn(tokens[n], clock[n] - clock[n - 1]) for n in range(1, len(clock))]
+    return [Turn(count, end - start) for count, start, end in zip(tokens, starts, ends, strict=True)]
 
 
 def generate(work: Work, prompts: Sequence[Conversation], **settings: Any) -> list[Turn]:

@@ -97,7 +97,7 @@ if __name__ == "__main__":
         print_table(
             f"Seconds for {RESPONSES:,} responses of {RESPONSE} tokens from distilgpt2, {BATCH} at a time",
             ["Samples a prompt", "`playout text sample`", "`generate`", "Ratio"],
-            map(speed, (1, 4)),
+            [speed(1)],
         )
     if "errors" in cases:
         passages, temperatures = read_prompts(data("book_passages_test.jsonl")), [0.01, 0.1, 0.7, 1.0, 2.0]

@@ -62,7 +62,7 @@ def in_new_process(function: Callable, *arguments: object) -> Any:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="*", default=[*CONTENDERS, "memory"])
-    parser.add_argument("--updates", type=int, default=2)
+    parser.add_argument("--updates", type=int, default=1)
     parser.add_argument("--only", nargs="*")
     arguments = parser.parse_args()
     for case in arguments.cases:
