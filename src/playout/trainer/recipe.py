@@ -97,7 +97,7 @@ class Recipe:
     split: Callable[[], Split]
     """Whether the cases behind the run's result were held out."""
     verdict: Callable[[Evaluation], Verdict]
-    """What the report opens with."""
+    """What the report opens with, given the result that `evaluate` has just found."""
     pictures: Callable[[Evaluation], list[Picture]]
     """What else the report shows."""
 
@@ -282,6 +282,13 @@ def rollout_recipe(
     def player(request: RunPlayConfig) -> Player:
         return workspace.player(played(request) if played else setup, request, choose)
 
+    latest: Figures = {}
+
+    def evaluate(request: EvalConfig) -> Evaluation:
+        latest.clear()
+        latest.update(player(request).figures())
+        return summarize([latest])
+
     def pictures(result: Evaluation) -> list[Picture]:
         return [return_curves(result._passes), Listing("Test episodes", "", examples(player))]
 
@@ -293,10 +300,10 @@ def rollout_recipe(
         },
         check=check,
         setup=lambda: setup,
-        evaluate=lambda request: player(request).evaluate(),
+        evaluate=evaluate,
         player=player,
         split=lambda: split_of(*map(identities, (setup.train, setup.dev, setup.test))),
-        verdict=against_untrained(module, lambda: player(EvalConfig()).figures(), baseline, case),
+        verdict=_against_untrained(module, latest, lambda: player(EvalConfig()).figures(), baseline, case),
         pictures=pictures,
     )
 
@@ -324,10 +331,13 @@ def training(
     return Stage("training", cast(nn.Module, setup._policy), workspace.config, start, validate)
 
 
-def against_untrained(
-    module: nn.Module, play: Callable[[], Figures], label: str, case: str
+def _against_untrained(
+    module: nn.Module, ours: Figures, play: Callable[[], Figures], label: str, case: str
 ) -> Callable[[Evaluation], Verdict]:
-    """A verdict whose baseline is what `play` finds with the weights that `module` has now."""
+    """A verdict whose baseline is what `play` finds with the weights that `module` has now.
+
+    By the time that it is asked for, `ours` holds the episodes behind the result.
+    """
     lazy = any(map(is_lazy, module.parameters()))  # such a layer has no weights yet
     untrained = None if lazy else copy_weights(module)
 
@@ -340,7 +350,7 @@ def against_untrained(
         )
         if untrained is None:
             return alone
-        ours, trained = play(), copy_weights(module)
+        trained = copy_weights(module)
         try:
             module.load_state_dict(untrained)
             baseline = summarize([theirs := play()])
