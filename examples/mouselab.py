@@ -3,9 +3,6 @@
 Run it with `python examples/mouselab.py`. It needs the `mouselab` extra and no data.
 """
 
-import tempfile
-from pathlib import Path
-
 import polars as pl
 
 from playout.domains import mouselab
@@ -23,11 +20,8 @@ trials = pl.concat(
     mouselab.simulate(env=ENV, repeats=40, record=True, **settings).with_columns(pid=pl.lit(name))
     for name, settings in PLANNERS.items()
 )
-with tempfile.TemporaryDirectory() as folder:
-    trials.write_parquet(data := Path(folder, "trials.parquet"))
-    fits = mouselab.fit(
-        data, env=ENV, per_person=True, costs=(0.5, 1, 2, 3), models=("optimal", "myopic", "best_first")
-    )
+models = ("optimal", "myopic", "best_first")
+fits = mouselab.fit(trials, env=ENV, per_person=True, costs=(0.25, 0.5, 1, 2, 3), models=models)
 
 print(
     fits.sort("bic")

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.domains.mouselab.pictures import draw_clicks
+from playout.domains.mouselab.pictures import draw_comparison
 from playout.errors import printable
 from playout.io.tables import read_table, write_table
 from playout.io.terminal import progress
@@ -50,8 +50,10 @@ def test_a_picture_shows_a_nodes_name_as_text():
     name = TRICK + r"$\nothing$"
     env = {"graph": {"0": {"up": [0, name]}, name: {}}, "levels": [{"sd": 1}]}
     env = DOCUMENTS["env.json"][0](saved("a.json", json.dumps(env)))
-    draw_clicks(Path("a.svg"), env, [(name, np.zeros(3))])
-    assert Path("a.svg").read_text().count(SHOWN) == 2
+    table = pl.DataFrame(np.zeros((1, 5)), ["x", "people", "low", "high", "policy"])
+    tables = dict.fromkeys(["node", "depth", "clicks", "value"], table)
+    draw_comparison(Path("a.svg"), env, f"Policy: {name}", tables)
+    assert Path("a.svg").read_text().count(SHOWN) == 3
 
 
 @pytest.mark.parametrize("terminal", [False, True])

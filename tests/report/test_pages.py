@@ -128,6 +128,7 @@ def test_a_table_of_fits_has_a_page(view):
     text = view(playout.write_report("fits.csv"))
     for words in ("Held out: 20 decisions by 2 people", "−1.500", "−2.000", "+0.500", "random\n17", SHOWN):
         assert words in text
+    assert "Protected exceedance" in text
     fits.drop("heldout_loglik").write_parquet("fits.parquet")
     text = view(playout.write_report("fits.parquet"))
     assert "On data that it trained on" in text
@@ -135,3 +136,13 @@ def test_a_table_of_fits_has_a_page(view):
     fits.head(3).write_csv("fits.csv")
     with pytest.raises(playout.InputError, match="the same decisions"):
         playout.write_report("fits.csv")
+
+
+def test_a_recovery_has_a_page(view):
+    people = pl.DataFrame({"pid": range(8), "true_model": "depth", "true_beta_depth": range(8)})
+    right = people.with_columns(model=pl.lit("depth"), beta_depth=pl.col("pid") * 2, bic=pl.col("pid"))
+    fits = pl.concat([right, people.with_columns(model=pl.lit(TRICK), bic=5.5)], how="diagonal_relaxed")
+    fits.with_columns(decisions=10, parameters=1, loglik=-1, r2=0.5).write_csv("recovery.csv")
+    text = view(playout.write_report("recovery.csv"))
+    for words in ("8 simulated people", "75.0%", "1. depth\t6\t2", "Recovery of beta_depth"):
+        assert words in text

@@ -35,10 +35,10 @@ def write_report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | No
 def _read(path: Path, name: str) -> Record:
     if not path.is_file():
         return read_record(RunFolder(path), name)
-    from playout.domains.mouselab.ranking import findings_of_fits
+    from playout.domains.mouselab.findings import findings_in
 
-    found = findings_of_fits(path)
-    return Record(name=name, kind="mouselab fit", verdict=found.verdict, pictures=found.pictures)
+    kind, found = findings_in(path)
+    return Record(name=name, kind=kind, verdict=found.verdict, pictures=found.pictures)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

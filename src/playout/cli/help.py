@@ -13,7 +13,7 @@ from tyro.conf import DisallowNone, OmitArgPrefixes, UseAppendAction, arg
 
 from playout.cli.completion import POSITIONAL, offered, parts
 from playout.cli.parsing import Command, read_ahead
-from playout.domains.mouselab.config import EnvConfig, PolicyConfig
+from playout.domains.mouselab.config import EnvConfig, PeopleConfig, PolicyConfig, SearchConfig
 from playout.errors import printable
 from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RunConfig, defaults_of
 
@@ -21,7 +21,9 @@ _FIRST = "env problems nsamples learner steps batch_size samples_per_problem lea
 _HARDWARE = "device dtype threads workers scheduler server overlap shard micro_batch max_batch_* max_memory"
 _GROUPS: dict[str, tuple[type | None, str]] = {
     "environment": (EnvConfig, ""),
-    "policy": (PolicyConfig, ""),
+    "policy": (PolicyConfig, "fits"),
+    "study": (PeopleConfig, "condition envs"),
+    "parameter search": (SearchConfig, ""),
     "column": (None, "*_column *_columns"),
     "prompt and response": (None, "query_length response_length prefix suffix start_text end_text *_eos"),
     "reward": (None, "reward_* truncate_* penalty"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from playout.cli.parsing import Command, Options
-from playout.cli.runs import TableOptions
+from playout.cli.runs import TableOptions, TrustOptions
 from playout.domains.mouselab import config as settings
 from playout.errors import require_extra
 from playout.io.terminal import aligned, counted, interval_words
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from playout.domains.mouselab.rollouts import ShardedTable
 
 Fields = dict[str, Any]
-_INPUTS = ("env", "priors", "policy", "beliefs", "trials", "data")
+_INPUTS = ("env", "priors", "policy", "beliefs", "trials", "data", "fits")
 _KEEP = "To keep the whole table, add --out FILE.csv."
 
 
@@ -26,6 +26,16 @@ _KEEP = "To keep the whole table, add --out FILE.csv."
 class _Table(Options):
     out: Path | None = None
     """Write the table to a .parquet, .csv, .tsv or .jsonl file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Modelled(_Table, TrustOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Simulated(TableOptions, TrustOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +99,7 @@ def _yoked(config: settings.YokedConfig, out: Path) -> tuple[Fields, str]:
 
 
 def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.rollouts import compare
+    from playout.domains.mouselab.comparison import compare
 
     table, scores = compare(config, show_progress=True)
     fields, text = _deliver(table, out)
@@ -105,8 +115,47 @@ def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
     table = fit(config, show_progress=True)
     models, (fields, text) = ranking(table), _deliver(table, out)
     note = f"\n{text}" if out else "\nTo keep each person's fits, add --out FILE." * config.per_person
-    note += "\nThe model with the lowest BIC explains the clicks best."
-    return fields | {"models": _records(models)}, _shown(models) + note
+    return fields | {"models": _records(models)}, _ranked(models) + note
+
+
+def _rank(config: settings.RankConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.ranking import rank
+
+    models = rank(config)
+    fields, text = _deliver(models, out)
+    return fields, _ranked(models) + f"\n{text}" * bool(out)
+
+
+def _ranked(models: "pl.DataFrame") -> str:
+    """The figures as a table, and the many parameters of two-stage models as a line for each."""
+    weights = [name for name in models.columns if name.startswith(("beta_", "theta_"))]
+    rounded = [x.round(3) for x in models if x.name.startswith(("frequency", "pxp", "difference"))]
+    lines = [_shown(models.with_columns(rounded).drop(*weights, "bor", strict=False))]
+    for row in models.iter_rows(named=True):
+        if own := [f"{name} {row[name]:.4g}" for name in weights if row[name] is not None]:
+            lines.append(f"{row['model']}: {', '.join(own)}")
+    lines.append("The model with the lowest BIC explains the clicks best.")
+    if "bor" in models:
+        lines.append(
+            "frequency is a model's share of people, and pxp the chance that it is the most frequent."
+            f"\nThe chance that all are equally frequent is {models['bor'][0]:.2g}."
+        )
+        if models["difference"].count():
+            lines.append("difference is the held-out log-likelihood of a decision, less the first model's.")
+    return "\n".join(lines)
+
+
+def _recover(config: settings.RecoverConfig, out: Path | None) -> tuple[Fields, str]:
+    from playout.domains.mouselab.ranking import model_recovery, parameter_recovery, winners
+    from playout.domains.mouselab.recovery import recover
+
+    table = recover(config, show_progress=True)
+    models, parameters, right = model_recovery(table), parameter_recovery(table), winners(table)["recovered"]
+    fields, text = _deliver(table, out)
+    fields |= {"recovered": right.mean(), "models": _records(models), "parameters": _records(parameters)}
+    shown = [_shown(models), *([_shown(parameters)] if len(parameters) else [])]
+    verdict = f"The lowest BIC is their own model's for {right.sum()} of {len(right)} simulated people."
+    return fields, "\n\n".join([*shown, f"{verdict}\n{text if out else _KEEP}"])
 
 
 def _deliver(table: "pl.DataFrame", out: Path | None) -> tuple[Fields, str]:
@@ -158,7 +207,9 @@ def _command(
         from playout.io.tables import check_destination
 
         if options.out:
-            check_destination(options.out, *(Path(x) for key in _INPUTS if (x := getattr(config, key, None))))
+            given = [getattr(config, key, None) for key in _INPUTS]
+            inputs = [x for each in given if each for x in (each if isinstance(each, tuple) else [each])]
+            check_destination(options.out, *map(Path, inputs))
         with announcing():
             fields, text = job(config, options.out)
         options.show(fields, text)
@@ -171,11 +222,19 @@ COMMANDS = {
     "mouselab features": _command(
         "tabulate the BMPS features of beliefs", settings.FeaturesConfig, _features
     ),
-    "mouselab simulate": _command("play a planning policy", settings.SimulateConfig, _simulate, TableOptions),
+    "mouselab simulate": _command("play a planning policy", settings.SimulateConfig, _simulate, _Simulated),
     "mouselab q": _command("tabulate a planning policy's Q values", settings.QConfig, _q),
     "mouselab yoked": _command(
         "roll a policy out from people's clicks", settings.YokedConfig, _yoked, _Yoked
     ),
-    "mouselab compare": _command("set people's clicks beside a policy's", settings.CompareConfig, _compare),
-    "mouselab fit": _command("fit and compare models of people's clicks", settings.FitConfig, _fit),
+    "mouselab compare": _command(
+        "set people's clicks beside a policy's", settings.CompareConfig, _compare, _Modelled
+    ),
+    "mouselab fit": _command(
+        "fit and compare models of people's clicks", settings.FitConfig, _fit, _Modelled
+    ),
+    "mouselab rank": _command("compare fitted models over people", settings.RankConfig, _rank),
+    "mouselab recover": _command(
+        "test whether fits give back simulated people's models", settings.RecoverConfig, _recover, _Modelled
+    ),
 }

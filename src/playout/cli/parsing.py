@@ -92,9 +92,11 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
         parsed = replace(parsed[0], passed_on=parsed[1])
     # A config file may come with someone else's run, so the code that it names is not run on its word alone.
     for key, code in getattr(parsed, "_code", dict)().items():
-        if code == stored.get(key) and code not in arguments and not parsed.trust_code:
+        unnamed = [x for x in ([code] if isinstance(code, str) else code) if x not in arguments]
+        if code == stored.get(key) and unnamed and not parsed.trust_code:
             raise InputError(
-                f"{path} names the Python code {code}. If you trust it, name it too or add --trust-code."
+                f"{path} names the Python code {' '.join(unnamed)}. "
+                "If you trust it, name it too or add --trust-code."
             )
     for key, risk in {"scheduler": "could run code here", "server": "would be sent the prompts"}.items():
         used = getattr(parsed, key, None) if key in stored else None
@@ -134,7 +136,10 @@ def check_inputs(config: Any, options: Any) -> None:
 def _inputs(settings: dict[str, Any]) -> Iterator[tuple[str, Path]]:
     """The paths to be read. A string is one only if it cannot name a module, or a model on the hub."""
     for key, values in settings.items():
-        for value in values if isinstance(values, tuple) else [values]:
+        each = values if isinstance(values, tuple) else [values]
+        if key in ("policy", "models"):  # a Mouselab model joins its parts with +, and some may be code
+            each = [part for x in each for part in (x.split("+") if ":" in str(x) else [x])]
+        for value in each:
             if isinstance(value, Path) and key not in _OUTPUTS:
                 yield key, value
             elif isinstance(value, str) and key in _NAMES_OR_PATHS + _CODE:

@@ -6,6 +6,8 @@ Each function is the command of its name. It takes the command's flags as keywor
 import importlib
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from playout.domains.mouselab import config
@@ -17,16 +19,36 @@ from playout.io.settings import checked
 if TYPE_CHECKING:
     import polars as pl
 
-__all__ = ["MouselabConfig", "compare", "features", "fit", "q", "simulate", "solve", "yoked"]
+__all__ = [
+    "MouselabConfig",
+    "compare",
+    "features",
+    "fit",
+    "q",
+    "rank",
+    "recover",
+    "simulate",
+    "solve",
+    "yoked",
+]
 
 _Settings = ParamSpec("_Settings")
+
+
+def _checked(settings: Any) -> Any:
+    """Data frames are no settings, so they pass unchecked."""
+    given = {key: getattr(settings, key, None) for key in ("data", "fits")}
+    several = given["data"] if isinstance(given["data"], list | tuple) else ()
+    frames = {key: x for key, x in given.items() if config.is_frame(x)}
+    frames |= {"data": several} if any(map(config.is_frame, several)) else {}
+    return replace(checked(replace(settings, **dict.fromkeys(frames, Path()))), **frames)
 
 
 def _function(module: str, name: str, kind: Callable[_Settings, Any]) -> "Callable[_Settings, pl.DataFrame]":
     def function(*arguments: _Settings.args, **settings: _Settings.kwargs) -> "pl.DataFrame":
         require_extra("numba", "mouselab")
         command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        with blaming_excess(vars(given := checked(kind(*arguments, **settings)))):
+        with blaming_excess(vars(given := _checked(kind(*arguments, **settings)))):
             result = command(given)
             return result.table() if hasattr(result, "table") else result
 
@@ -41,5 +63,7 @@ features = _function("values", "features", config.FeaturesConfig)
 q = _function("values", "q", config.QConfig)
 simulate = _function("rollouts", "simulate", config.SimulateConfig)
 yoked = _function("rollouts", "yoked", config.YokedConfig)
-compare = _function("rollouts", "compare", config.CompareConfig)
+compare = _function("comparison", "compare", config.CompareConfig)
 fit = _function("fits", "fit", config.FitConfig)
+rank = _function("ranking", "rank", config.RankConfig)
+recover = _function("recovery", "recover", config.RecoverConfig)

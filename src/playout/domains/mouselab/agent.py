@@ -151,6 +151,8 @@ class Agent:
     def _score(self, beliefs: Array, features: int) -> tuple[Array, Array]:
         found = np.empty(beliefs.shape), np.empty((*beliefs.shape, features))
         space = self._space if self.params.optimal else unreduced(self.env)
+        if not self.env.distance_cost:  # the last click may have been kept for another point of a grid
+            beliefs = np.where(np.arange(self.env.stop + 1) < self.env.stop, beliefs, 0)
         score_beliefs(self.rules, space, self.params, self._scratch(), _int16(beliefs), *found)
         return found
 

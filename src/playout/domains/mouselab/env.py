@@ -204,6 +204,10 @@ class Env:
         columns = [np.cumsum(prior.probs)[:-1].searchsorted(rng.random(count)) for prior in self.priors]
         return np.stack(columns, axis=1).astype(np.int16)
 
+    def completed(self, truths: Array, rng: np.random.Generator) -> Array:
+        """Ground truths [N, n], with draws from the priors where they are HIDDEN."""
+        return np.where(truths == HIDDEN, self.draw(len(truths), rng), truths).astype(np.int16)
+
 
 def _padded(rows: list[tuple[float, ...]]) -> Array:
     width = max(map(len, rows))

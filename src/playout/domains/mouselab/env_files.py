@@ -1,8 +1,9 @@
 """From settings to an environment: the named ones, and those in users' files."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from playout.io.terminal import logger
 log = logger(__name__)
 
 Fields = dict[str, Any]
+Pricing = Callable[..., Env]
+"""Gives the environment, with any of the COSTS as keywords in place of the settings'."""
 
 _KEYS = ("branching", "graph", "initial", "layout", "levels", "nodes", "costs", "format")
 
@@ -42,18 +45,38 @@ NAMED: dict[str, Fields] = {
 }
 
 
-def env_of(config: EnvConfig, cost: float | None = None) -> Env:
-    """`cost` takes the place of the config's."""
-    usual = abs(config.cost if cost is None else cost)
+def env_of(config: EnvConfig) -> Env:
+    return pricing(config)()
+
+
+def pricing(config: EnvConfig) -> Pricing:
     fields = _fields(config.env)
     tree = _tree(fields, config.env)
     source = config.priors or config.env
     priors = _priors(_fields(source) if config.priors else fields, tree, config.resolution, source)
-    own = {node: abs(number(x, where)) for node, x, where in _by_node(fields, "costs", tree, config.env)}
+    given = {node: number(x, where) for node, x, where in _by_node(fields, "costs", tree, config.env)}
+    own = dict(zip(given, as_meant([*given.values()], f"the costs of {config.env}", config), strict=True))
+    [usual] = as_meant([config.cost], "--cost", config)
+    return partial(_priced, replace(config, cost=usual), tree, priors, own)
+
+
+def as_meant(costs: Sequence[float], where: str, config: EnvConfig) -> list[float]:
+    """The original code writes a cost as a negative reward, so signs count only if the user says so."""
+    if config.signed_cost or (least := min(costs, default=0)) >= 0:
+        return list(costs)
+    said = "in %s, %g is read as %g. If a click is meant to pay, add --signed-cost."
+    log.warning(said, where, least, -least)
+    return [abs(cost) for cost in costs]
+
+
+def _priced(
+    config: EnvConfig, tree: Tree, priors: tuple[Prior, ...], own: dict[int, float], **costs: Any
+) -> Env:
+    config = replace(config, **costs)
     env = Env(
         tree=tree,
         priors=priors,
-        costs=tuple(own.get(node, usual) + config.depth_cost * d for node, d in enumerate(tree.depths)),
+        costs=tuple(own.get(node, config.cost) + config.depth_cost * d for node, d in enumerate(tree.depths)),
         parent_surcharge=config.parent_surcharge,
         child_surcharge=config.child_surcharge,
         distance_cost=config.distance_cost,
@@ -62,8 +85,8 @@ def env_of(config: EnvConfig, cost: float | None = None) -> Env:
         one_path=config.one_path,
     )
     least = min(env.costs[1:]) + min(env.parent_surcharge, 0) + min(env.child_surcharge, 0)
-    if least < -1e-12:
-        raise InputError(f"with these costs a click can cost {least:g}; expected none below 0")
+    if least < -1e-12 and not config.signed_cost:
+        raise InputError(f"with these costs a click can cost {least:g}. If that is meant, add --signed-cost.")
     if env.distance_cost and tree.layout is None:
         raise InputError(f"distance_cost needs the layout of a structure file, and {config.env} has none")
     if env.one_path and env.term_belief:

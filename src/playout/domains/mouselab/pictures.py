@@ -1,6 +1,6 @@
 """Trees with a colour for each node: as picture files, and for the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,12 @@ _FORMATS = (".png", ".svg", ".pdf")
 _RADIUS, _INCHES_APART, _MOST_INCHES = 0.36, 0.85, 40
 _INK, _FAINT, _BEST = "#1f2328", "#8c959f", "#e16f24"
 
+_PEOPLE = "#2171b5"
+_AXES = {
+    "depth": ("depth", "clicks a trial"),
+    "clicks": ("number of clicks", "share of trials"),
+    "value": ("expected value of the best path", "chance of stopping"),
+}
 _EPISODES = 3
 _MOST_NODES = 200
 
@@ -43,37 +49,51 @@ def draw_belief(path: Path, env: Env, belief: Array, q: Array) -> None:
     for node in range(1, env.stop):
         hidden = "?" if np.isnan(q[node]) else f"{q[node]:.2f}"
         labels.append(hidden if belief[node] == HIDDEN else f"{rewards[node]:+.4g}")
-    with _panels(path, env.tree, 1, (least, best), "Q* of the click") as ([axes], colours):
+    with _panels(path, env.tree, 1, (least, best), "Q* of the click") as ([axes], colours, _):
         _draw(axes, env.tree, colours, shades, labels, ringed=shades >= best - NEARLY_BEST)
         axes.set_title(f"V* = {best:.2f}. The best actions are ringed.", fontsize=11)
 
 
-def draw_clicks(path: Path, env: Env, shares: Sequence[tuple[str, Array]]) -> None:
-    """A tree for each title, with the share of trials in which each node is clicked."""
-    with _panels(path, env.tree, len(shares), (0, 1), "share of trials with a click") as (panels, colours):
-        for axes, (title, share) in zip(panels, shares, strict=True):
-            clicks = share[1 : env.stop]
+def draw_comparison(path: Path, env: Env, title: str, tables: dict[str, pl.DataFrame]) -> None:
+    """The tables of `compare`: a tree each for people and the policy, over a chart for each other table."""
+    legend, order = "share of trials with a click", env.tree.numbers[1:-1]
+    order = order.argsort().argsort()  # the table has no row for the root, wherever that is listed
+    with _panels(path, env.tree, 2, (0, 1), legend, len(_AXES)) as (panels, colours, charts):
+        for axes, name, column in zip(panels, ("People", title), ("people", "policy"), strict=True):
+            clicks = tables["node"][column].to_numpy()[order]
             labels = ["start", *(f"{value:.0%}" for value in clicks)]
             _draw(axes, env.tree, colours, np.array([np.nan, *clicks]), labels, np.zeros(env.stop, bool))
             axes.set_title(
-                f"{printable(title)}\n{clicks.sum():.2f} clicks a trial", fontsize=11, parse_math=False
+                f"{printable(name)}\n{clicks.sum():.2f} clicks a trial", fontsize=11, parse_math=False
             )
+        for axes, (name, (across, up)) in zip(charts, _AXES.items(), strict=True):
+            x, people, low, high, policy = tables[name].to_numpy().T
+            axes.vlines(x, low, high, color=_PEOPLE, alpha=0.5)
+            axes.plot(x, people, "o", color=_PEOPLE, label="people, 95% interval")
+            axes.plot(x, policy, ".-", color=_BEST, label=title.partition(":")[0].lower())
+            axes.set(xlabel=across, ylabel=up, ylim=(0, None))
+            axes.locator_params("x", integer=True)
+            axes.spines[["top", "right"]].set_visible(False)
+        charts[1].legend(frameon=False, fontsize=9)
 
 
 @contextmanager
 def _panels(
-    path: Path, tree: Tree, count: int, limits: tuple[float, float], legend: str
-) -> Iterator[tuple[list["Axes"], "ScalarMappable"]]:
+    path: Path, tree: Tree, count: int, limits: tuple[float, float], legend: str, charts: int = 0
+) -> Iterator[tuple[list["Axes"], "ScalarMappable", list["Axes"]]]:
+    """Room for `count` trees, their colours, and a row of `charts` below them."""
     from matplotlib.cm import ScalarMappable  # matplotlib is slow to import
     from matplotlib.colors import Normalize
     from matplotlib.figure import Figure
 
     width, height = np.minimum((np.ptp(places_of(tree), axis=0) + 1.2) * _INCHES_APART, _MOST_INCHES)
-    figure = Figure(figsize=(count * max(width, 3.5) + 1.1, max(height, 2.5) + 0.6), layout="constrained")
-    panels = list(figure.subplots(1, count, squeeze=False)[0])
+    width, heights = count * max(width, 3.5) + 1.1, [max(height, 2.5) + 0.6, *[2.8] * bool(charts)]
+    figure = Figure(figsize=(max(width, 3.2 * charts), sum(heights)), layout="constrained")
+    top, *rest = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+    panels = list(top.subplots(1, count, squeeze=False)[0])
     colours = ScalarMappable(Normalize(*limits), "Blues")
-    yield panels, colours
-    figure.colorbar(colours, ax=panels, label=legend, shrink=0.7)
+    yield panels, colours, [axes for row in rest for axes in row.subplots(1, charts)]
+    top.colorbar(colours, ax=panels, label=legend, shrink=0.7)
     make_folder(path.parent, path)
     with atomic(path) as scratch:
         figure.savefig(scratch, format=path.suffix.lower()[1:], dpi=150)

@@ -22,7 +22,7 @@ log = logger(__name__)
 WEIGHTS_FILE = "weights.json"
 """In a run's `policy/`."""
 
-_LEVELS = ("aspiration", "pruning", "depth_limit", "gap")
+SEARCH_LEVELS = ("aspiration", "pruning", "depth_limit", "gap")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ NAMED = {
 def policy_of(config: PolicyConfig) -> Policy:
     assert isinstance(config, EnvConfig)
     policy = find_policy(config.policy, config)
-    levels = {name: value for name in _LEVELS if (value := getattr(config, name)) is not None}
+    levels = {name: value for name in SEARCH_LEVELS if (value := getattr(config, name)) is not None}
     if levels and not policy.searches:
         raise InputError(
             f"{next(iter(levels))} is a setting of depth_first, breadth_first and best_first; "

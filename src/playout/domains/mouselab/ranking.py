@@ -1,106 +1,103 @@
-"""Models in order of how well they fit, for the terminal and the report. This needs no numba."""
+"""Models in order of how well they fit, and how well they are recovered. This needs no numba."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from playout.core.intervals import gain_interval, mean_interval
+from playout.core.intervals import correlation_interval, gain_interval, pearson
+from playout.domains.mouselab.config import RankConfig
+from playout.domains.mouselab.fit_tables import FIGURES, parameters_among, read_fits
+from playout.domains.mouselab.random_effects import random_effects
 from playout.errors import InputError, brief
-from playout.io.tables import read_table, table_format
-from playout.io.terminal import counted
-from playout.trainer.results import Bars, Estimate, Findings, Picture, Scatter, Table, Verdict
 
-_NEEDED = ("decisions", "parameters", "loglik", "bic", "r2")
-_FITTED = ("cost", "aspiration", "pruning", "temperature", "lapse")
+_BEST = pl.col("bic").rank("ordinal").over("pid") == 1
 
 
-def ranking(fits: pl.DataFrame) -> pl.DataFrame:
-    """The models, best BIC first. Fits by person are summed, and each person counts for their best."""
-    if "pid" not in fits:
-        return fits.sort("bic")
-    best = pl.col("bic").rank("ordinal").over("pid") == 1
-    heldout = pl.when(pl.col("heldout_loglik").is_not_null().any()).then(pl.sum("heldout_loglik"))
-    totals = pl.sum("decisions", "parameters", "loglik", "bic"), heldout, pl.sum("best_for")
-    return fits.with_columns(best_for=best).group_by("model", maintain_order=True).agg(totals).sort("bic")
+def rank(config: RankConfig) -> pl.DataFrame:
+    fits = comparable(config.fits)
+    if config.evidence == "heldout" and fits["heldout_loglik"].is_null().all():
+        raise InputError("these fits have no held-out likelihood; fit them with --folds 5")
+    return ranking(fits, config.evidence)
 
 
-def findings_of_fits(path: Path) -> Findings:
-    """From a table that `mouselab fit` wrote."""
-    fits = _read(path)
-    models = ranking(fits)
-    best = fits.filter(pl.col("model") == models["model"][0])
-    least = models["bic"][0]
-    gaps = [Estimate(x, bic - least) for x, bic in models.select("model", "bic").rows() if math.isfinite(bic)]
-    pictures: list[Picture] = [Bars("BIC above the best model's", "Less is better.", gaps)]
-    if "pid" in fits:
-        wins = [Estimate(*row) for row in models.select("model", "best_for").rows()]
-        pictures.append(Bars("People whom each model fits best", "By each person's BIC.", wins))
-        varied = [name for name in _FITTED if best[name].drop_nulls().n_unique() > 1]
-        if varied:
-            points = best.select(varied[0], "r2").drop_nulls().rows()
-            title = f"Each person under {best['model'][0]}"
-            pictures.append(Scatter(title, "", f"fitted {varied[0]}", "pseudo-R²", points))
-    shown = models.select(column.name for column in models if column.null_count() < len(models))
-    rows = [[_cell(value) for value in row] for row in shown.rows()]
-    pictures.append(Table("Fits", "Summed over people." * ("pid" in fits), shown.columns, rows))
-    return Findings(_verdict(best), pictures)
-
-
-def _read(path: Path) -> pl.DataFrame:
-    is_table = table_format(path) and path.suffix != ".json"  # such as a run's own files
-    table = read_table(path, expect=["model", *_NEEDED]) if is_table else None
-    if table is None or "model" not in table:
-        raise InputError(f"{path} is neither a run folder nor a table that mouselab fit wrote")
-    columns = {name: table.texts(name) for name in ("pid", "model") if name in table}
-    columns |= {name: table.numbers(name) for name in _NEEDED[:2]}
-    for name in (*_FITTED, *_NEEDED[2:], "heldout_loglik"):
-        cells = table.texts(table.find(name) if name in _NEEDED else name, optional=True)
-        columns[name] = table.floats(name, optional=True)
-        if len(wrong := (columns[name].is_null() & (cells.str.strip_chars() != "")).arg_true()):
-            raise table.error(wrong[0], f"{name} should be a number, found {brief(cells[wrong[0]])}")
+def comparable(source: Any) -> pl.DataFrame:
+    """A table of fits, once it is clear that its models can be compared."""
     # What a model rules out has an infinite log-likelihood, which JSON leaves empty.
     ruled_out = {"loglik": -math.inf, "bic": math.inf, "r2": math.nan}
-    fits = pl.DataFrame(columns | {name: columns[name].fill_null(x) for name, x in ruled_out.items()})
-    if (models := ranking(fits))["decisions"].n_unique() > 1:  # the one with the fewest would look the best
-        counts = brief(dict(models.select("model", "decisions").cast({"decisions": pl.Int64}).rows()))
-        raise InputError(f"{path}: expected every model to cover the same decisions, found {counts}")
+    fits = read_fits(source, FIGURES).with_columns(pl.col(name).fill_null(x) for name, x in ruled_out.items())
+    where = f"{source}: " if isinstance(source, Path) else ""
+    models = _totals(fits)
+    uneven = "pid" in fits and len(fits) != len(models) * len(fits.unique(["pid", "decisions"]))
+    if uneven or models["decisions"].n_unique() > 1:  # the one with the fewest would look the best
+        counts = brief(dict(models.select("model", "decisions").rows()))
+        raise InputError(f"{where}expected every model to cover the same decisions, found {counts}")
     if not models["bic"].is_finite().any() or (fits["decisions"] < 1).any():
-        raise InputError(f"{path}: expected a model with some decisions and a finite bic")
+        raise InputError(f"{where}expected a model with some decisions and a finite bic")
     return fits
 
 
-def _verdict(best: pl.DataFrame) -> Verdict:
-    """Each person counts once, and the intervals are over people."""
-    held_out = not best["heldout_loglik"].has_nulls()
-    found = (best["heldout_loglik" if held_out else "loglik"] / best["decisions"]).to_numpy()
-    chance = (best["loglik"] / (1 - best["r2"]) / best["decisions"]).to_numpy()
+def ranking(fits: pl.DataFrame, evidence: str = "bic") -> pl.DataFrame:
+    """The models, best BIC first. Fits by person are summed, and compared over people."""
+    models = _totals(fits)
+    if "pid" not in fits:
+        return models
 
-    def estimate(label: str, values: np.ndarray) -> Estimate:
-        values = values[~np.isnan(values)]  # a perfect fit does not tell what chance would give
-        interval = mean_interval(values) if np.isfinite(values).all() else None
-        return Estimate(label, float(values.mean()) if len(values) else math.nan, interval)
+    def by_person(column: pl.Expr) -> np.ndarray:
+        """[people, models]"""
+        ordered = fits.sort("pid").select("model", x=column.fill_null(-math.inf))
+        return np.column_stack([ordered.filter(model=name)["x"] for name in models["model"]])
 
-    known = np.isfinite(found - chance)
-    interval = gain_interval(found[known], chance[known]) if np.isfinite(found).all() else None
-    model, cases = best["model"][0], counted(int(best["decisions"].sum()), "decision")
-    note = f"The model {model} has the lowest BIC. " + "Its likelihood is cross-validated. " * held_out
-    note += "Means and intervals are over people." if "pid" in best else "Intervals need --per-person."
-    return Verdict(
-        measure="log-likelihood of a decision",
-        cases=f"{cases} by {len(best):,} people" if len(best) > 1 else cases,
-        split="held out" if held_out else "train",
-        result=estimate(model, found),
-        baseline=estimate("random clicks", chance),
-        gain=replace(estimate("difference", found - chance), interval=interval) if held_out else None,
-        doubt="" if held_out else "A fitted model always does well on its own data. Test it with --folds.",
-        notes=(note,),
+    logs = by_person(pl.col("heldout_loglik") if evidence == "heldout" else -pl.col("bic") / 2)
+    effects = random_effects(logs[np.isfinite(logs).any(1)])
+    models = models.with_columns(frequency=effects.frequency, pxp=effects.protected, bor=effects.omnibus_risk)
+    first, *_ = each = by_person(pl.col("heldout_loglik") / pl.col("decisions")).T
+    gaps = [
+        ((own - first).mean(), *((n and gain_interval(own, first)) or (None, None)))
+        if np.isfinite([own, first]).all()
+        else (None, None, None)
+        for n, own in enumerate(each)
+    ]
+    schema = dict.fromkeys(["difference", "difference_low", "difference_high"], pl.Float64)
+    return models.hstack(pl.DataFrame(gaps, schema, orient="row"))
+
+
+def _totals(fits: pl.DataFrame) -> pl.DataFrame:
+    if "pid" not in fits:
+        return fits.sort("bic")
+    heldout = pl.when(pl.col("heldout_loglik").is_not_null().any()).then(pl.sum("heldout_loglik"))
+    totals = pl.sum("decisions", "parameters", "loglik", "bic"), heldout, pl.sum("best_for")
+    return fits.with_columns(best_for=_BEST).group_by("model", maintain_order=True).agg(totals).sort("bic")
+
+
+def winners(recovery: pl.DataFrame) -> pl.DataFrame:
+    """For each simulated person: their model, the one with the lowest BIC, and whether it is `recovered`."""
+    return recovery.filter(_BEST).select(
+        "true_model", "model", recovered=pl.col("model") == pl.col("true_model")
     )
 
 
-def _cell(value: str | float | None) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return (f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}").replace("-", "−")
+def model_recovery(recovery: pl.DataFrame) -> pl.DataFrame:
+    """For each model, the share of its people who are given to it, and who takes most of the others."""
+    others = pl.col("model").filter(~pl.col("recovered")).mode().sort().first()
+    by_model = winners(recovery).group_by("true_model", maintain_order=True)
+    return by_model.agg(people=pl.len(), recovered=pl.mean("recovered"), most_mistaken_for=others)
+
+
+def parameter_recovery(recovery: pl.DataFrame) -> pl.DataFrame:
+    """For each parameter that varies among a model's people, Pearson's r of its fitted and true values."""
+    rows = []
+    for own in recovery.filter(pl.col("model") == pl.col("true_model")).partition_by("model"):
+        for name in (name for name in parameters_among(own.columns) if f"true_{name}" in own):
+            true, found = own.select(f"true_{name}", name).drop_nulls().to_numpy().T
+            if len(set(true)) > 1:
+                interval = correlation_interval(true, found) or (None, None)
+                rows.append((own["model"][0], name, pearson(true, found), *interval))
+    schema = {
+        "model": pl.String,
+        "parameter": pl.String,
+        **dict.fromkeys(["r", "r_low", "r_high"], pl.Float64),
+    }
+    return pl.DataFrame(rows, schema, orient="row")

@@ -51,8 +51,8 @@ def prepare(config: MouselabConfig, data: Path) -> MouselabConfig:
         shutil.copyfile(name, data / f"{key}.json")
     if config.data:
         people = read_people(env, config.data, config.trials, config.block)
-        actions = np.array([clicks + [env.stop] * (env.stop - len(clicks)) for clicks in people.clicks])
-        write_table(data / _PEOPLE, pl.DataFrame(recorded(env, actions, people.truths)))
+        truths = env.completed(people.truths, np.random.default_rng(derive_seed(config.seed, "unseen")))
+        write_table(data / _PEOPLE, pl.DataFrame(recorded(env, people.actions(env), truths)))
     return config
 
 

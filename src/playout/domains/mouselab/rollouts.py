@@ -1,24 +1,24 @@
-"""Tables of a policy's rollouts: by themselves, yoked to people's clicks, or beside those clicks."""
+"""Tables of a policy's rollouts: by themselves, or yoked to people's clicks."""
 
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from playout.domains.mouselab import pictures
 from playout.domains.mouselab.agent import Agent, features_of
 from playout.domains.mouselab.beliefs import belief_texts
-from playout.domains.mouselab.config import CompareConfig, SimulateConfig, YokedConfig
+from playout.domains.mouselab.config import SimulateConfig, YokedConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
-from playout.domains.mouselab.env_files import env_of
+from playout.domains.mouselab.env_files import env_of, pricing
+from playout.domains.mouselab.fitted import FittedModel, fitted_model, returns_of
 from playout.domains.mouselab.kernels.features import FEATURES, TERM_REWARD
 from playout.domains.mouselab.kernels.play import POLICY
-from playout.domains.mouselab.people import People, id_column, read_people, read_trials
+from playout.domains.mouselab.people import People, Trials, id_column, read_people, read_trials
 from playout.domains.mouselab.policies import policy_of
 from playout.io.terminal import Advance, progress
 from playout.parallel.shards import write_shards
@@ -75,8 +75,11 @@ def _shards(trials: int, repeats: int, rows_per_repeat: float) -> list[Shard]:
 
 
 def simulate(config: SimulateConfig, show_progress: bool = False) -> ShardedTable:
-    env, policy = env_of(config), policy_of(config)
+    env = (priced := pricing(config))()
     trials = read_trials(env, config.trials) if config.trials else None
+    if model := fitted_model(config, priced, config.max_memory):
+        return _simulate_people(model, trials, config, show_progress)
+    policy = policy_of(config)
     ids = id_column("trial_id", trials.ids) if trials else None
     known = trials.truths if trials else np.full((1, env.stop), HIDDEN)
     repeats = config.repeats or (30 if trials else 10_000)
@@ -101,6 +104,38 @@ def simulate(config: SimulateConfig, show_progress: bool = False) -> ShardedTabl
     identity |= {"trials": trials and (trials.ids, known.tobytes())}
     shards = _shards(len(known), repeats, 1)
     return ShardedTable(work, shards, len(known) * repeats, config, identity, show_progress)
+
+
+def _simulate_people(
+    model: FittedModel, trials: Trials | None, config: SimulateConfig, show_progress: bool
+) -> ShardedTable:
+    """Each row of a model's fits plays every trial."""
+    env, people = model.env, len(model.fits)
+    known = trials.truths if trials else np.full((1, env.stop), HIDDEN)
+    repeats = config.repeats or (30 if trials else max(10_000 // people, 1))
+    pids = model.fits.get_column("pid", default=pl.Series(np.arange(people) + 1))
+
+    def work(shard: Shard, seed: int) -> pl.DataFrame:
+        rng, pairs = np.random.default_rng(seed), np.arange(shard.trials.start, shard.trials.stop)
+        person, trial = np.divmod(pairs.repeat(len(shard.repeats)), len(known))
+        actions = model.play(person, truths := env.completed(known[trial], rng), rng)
+        fresh = person * repeats + np.tile(shard.repeats, len(pairs))
+        columns = {
+            "util": returns_of(env, actions, truths, seed),
+            "observations": (actions != env.stop).sum(1),
+            "trial_id": id_column("trial_id", trials.ids).gather(trial) if trials else fresh,
+            "pid": pids.gather(person),
+        }
+        return pl.DataFrame(columns).with_columns(recorded(env, actions, truths) if config.record else [])
+
+    identity = {"environment": env, "policy": (model.name, model.policy), "fits": model.fits.rows()}
+    identity |= {
+        "repeats": repeats,
+        "record": config.record,
+        "trials": trials and (trials.ids, known.tobytes()),
+    }
+    shards = _shards(people * len(known), repeats, 1)
+    return ShardedTable(work, shards, people * len(known) * repeats, config, identity, show_progress)
 
 
 def recorded(env: Env, actions: Array, truths: Array) -> list[pl.Series]:
@@ -130,7 +165,7 @@ class Yoke(NamedTuple):
 
 def yoked(config: YokedConfig, show_progress: bool = False) -> ShardedTable:
     env, policy = env_of(config), policy_of(config)
-    people = read_people(env, config.data, config.trials, config.block)
+    people = read_people(env, config.data, config.trials, config.block, config.where, config.hover)
     labels, yoke = people.labels.drop("score", strict=False), Yoke.to(env, people)
     agent = Agent(env, policy, memory=config.max_memory, show_progress=show_progress)
 
@@ -156,53 +191,3 @@ def yoked(config: YokedConfig, show_progress: bool = False) -> ShardedTable:
     identity = {"environment": env, "policy": policy, "repeats": config.repeats}
     identity |= {"data": (labels.rows(), people.truths.tobytes(), people.clicks)}
     return ShardedTable(work, shards, len(yoke.trials) * config.repeats, config, identity, show_progress)
-
-
-class Comparison(NamedTuple):
-    nodes: pl.DataFrame
-    """For each node, the share of trials in which it is clicked, and clicked first."""
-    scores: dict[str, float | None]
-    """The mean true path sum less the cost of clicks. People's is known only from a `score` column."""
-
-    def table(self) -> pl.DataFrame:
-        return self.nodes
-
-
-def compare(config: CompareConfig, show_progress: bool = False) -> Comparison:
-    env = replace(env_of(config), term_belief=False)  # people are paid what their path is really worth
-    pictures.check_destination(config.picture)
-    people = read_people(env, config.data, config.trials, config.block)
-    agent = Agent(env, policy_of(config), memory=config.max_memory, show_progress=show_progress)
-
-    def count(actions: Array | list[int]) -> Array:
-        return np.bincount(np.ravel(actions).astype(np.int64), minlength=env.stop + 1)
-
-    def work(truths: Array, seed: int) -> tuple[Array, Array, float]:
-        played = agent.play(env.blank(len(truths)), config.repeats, seed, truths=truths, keep=env.stop)
-        return count(played.actions), count(played.actions[..., 0]), played.returns.sum()
-
-    trials, size = len(people.clicks), max(_ROWS_PER_SHARD // config.repeats, 1)
-    shards = [people.truths[start : start + size] for start in range(0, trials, size)]
-    results = config._pool(work).once(shards, seed=config.seed)
-    clicked, first, score = (
-        np.sum(x, axis=0) / (trials * config.repeats) for x in zip(*results, strict=True)
-    )
-    shares = {
-        "people": count([node for clicks in people.clicks for node in clicks]) / trials,
-        "policy": clicked,
-        "people_first": count([clicks[0] for clicks in people.clicks if clicks]) / trials,
-        "policy_first": first,
-    }
-    if config.picture:
-        panels = [("People", shares["people"]), (f"Policy: {Path(config.policy).name}", clicked)]
-        pictures.draw_clicks(config.picture, env, panels)
-    nodes = [node for node in env.tree.listed if node]
-    table = pl.DataFrame(
-        {
-            "node": id_column("node", [env.tree.names[node] for node in nodes]),
-            "depth": [env.tree.depths[node] for node in nodes],
-            **{name: share[nodes] for name, share in shares.items()},
-        }
-    )
-    theirs = people.labels.select(pl.mean("score")).item() if "score" in people.labels else None
-    return Comparison(table, {"people": theirs, "policy": float(score)})
