@@ -75,13 +75,14 @@ def study():
         f"{fits['pid'].n_unique()} people, {len(MODELS)} models, 5 folds: {time.perf_counter() - began:.0f} s"
     )
     show("Models", mouselab.rank(fits))
-    return fits
 
 
 def starts():
-    """How much log-likelihood the default number of starts leaves to 50."""
+    """How much log-likelihood the default number of starts leaves to 50, for every sixth person."""
     models = tuple(name for name in MODELS if "+" in name and "+stop" not in name)
-    usual, more = (fit_people(models=models, folds=0, **own) for own in ({}, {"starts": 50}))
+    pids = fit_people(models=["random"], folds=0)["pid"][::6]
+    where = [f"pid={','.join(map(str, pids))}"]
+    usual, more = (fit_people(models=models, folds=0, where=where, **own) for own in ({}, {"starts": 50}))
     lost = usual.select("model", lost=more["loglik"] - usual["loglik"]).group_by("model", maintain_order=True)
     show(
         "Lost to 50 starts",

@@ -137,7 +137,7 @@ def _range(name: str, design: Design) -> _Range:
     selects = terms.select.shape[2]
     term = terms.select[legal][:, place] if place < selects else terms.stop[legal.any(1), place - selects]
     signed = name in design.signed
-    return _Range(1 / _spread(term), -_FARTHEST * signed, _FARTHEST, 0, 1 if signed else 4)
+    return _Range(1 / _spread(term), -_FARTHEST if signed else 0, _FARTHEST, 0, 1 if signed else 4)
 
 
 def _spread(values: Array) -> float:

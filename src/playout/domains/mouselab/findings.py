@@ -45,13 +45,14 @@ def _of_fits(fits: pl.DataFrame) -> Findings:
 
 
 def _over_people(models: pl.DataFrame, best: pl.DataFrame) -> list[Picture]:
-    def bars(*columns: str) -> list[Estimate]:
-        return _estimates(models.select("model", *columns))
+    def bars(column: str) -> list[Estimate]:
+        return _estimates(models.select("model", column))
 
     pictures: list[Picture] = []
-    if behind := bars("difference", "difference_low", "difference_high"):
-        caption = "For each decision, with a 95% interval over people."
-        pictures.append(Bars("Held-out log-likelihood, less the best model's", caption, behind))
+    lost = (0 - 10 * pl.col(f"difference{end}") for end in ("", "_high", "_low"))
+    if behind := _estimates(models.select("model", *(x.alias(str(n)) for n, x in enumerate(lost)))):
+        caption = "In 10 decisions, with a 95% interval over people. Less is better."
+        pictures.append(Bars("Held-out log-likelihood below the best model's", caption, behind))
     risk = f"The chance that all are equally frequent is {models['bor'][0]:.2g}."
     pictures += [
         Bars(
