@@ -34,6 +34,10 @@ class NonFiniteError(PlayoutError, ArithmeticError):
     """A NaN or an infinity turned up where going on would ruin the policy."""
 
 
+class OutOfMemoryError(PlayoutError, MemoryError, RuntimeError):
+    """A program may catch it as Python's failure to allocate, or as torch's."""
+
+
 class RewardError(PlayoutError):
     """A user's reward function or verifier raised. The message names what it was judging."""
 
@@ -85,8 +89,8 @@ def out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise PlayoutError(f"out of memory {advice}") from None
+        if is_out_of_memory(error) and not isinstance(error, PlayoutError):
+            raise OutOfMemoryError(f"out of memory {advice}") from None
         raise
 
 

@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from playout.errors import InputError, PlayoutError, brief, is_out_of_memory, their_line
+from playout.errors import InputError, OutOfMemoryError, PlayoutError, brief, is_out_of_memory, their_line
 
 _FACTOR = "PLAYOUT_LIMIT_FACTOR"
 
@@ -110,9 +110,10 @@ def blaming_excess(settings: Mapping[str, Any]) -> Iterator[None]:
         ]
         if is_out_of_memory(error):
             sizes = sorted((x for x in numbers if x[1] in _SIZES.split() and x[0] > 1), reverse=True)
-            largest = [_flag(*size) for size in sizes[:3] if 1000 * size[0] >= sizes[0][0]]
+            flags = {key: _flag(n, key) for n, key in sizes[2::-1] if 1000 * n >= sizes[0][0]}
+            largest = [*flags.values()][::-1]
             advice = f"lower {' or '.join(largest)}, or " if largest else ""
-            raise PlayoutError(f"out of memory; {advice}use less data") from error
+            raise OutOfMemoryError(f"out of memory; {advice}use less data") from error
         extreme = [_flag(number, key) for number, key in numbers if abs(math.log2(abs(number))) >= 63]
         if not extreme or their_line(traceback.extract_tb(error.__traceback__)):
             raise
