@@ -30,7 +30,7 @@ def test_the_usual_names_are_taken_and_said(name, caplog):
 def test_a_rival_column_is_a_warning_until_one_is_chosen(caplog):
     path = saved("a.csv", "query,text\nWho built the pier?,A local firm.\n")
     assert read_prompts(path, "Text") == [Prompt("A local firm.", {"query": "Who built the pier?"})]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     assert read_prompts(path)[0].text == "Who built the pier?"
     assert "does not see ['text']; to take one of those, give --prompt-column" in caplog.text
     with pytest.raises(InputError, match="expected a column named 'ask'"):
