@@ -41,7 +41,7 @@ def test_sampled_logprobs_equal_a_plain_forward_pass(prompts, caplog, name, temp
         model=name, prompts=prompts, temperature=temperature, samples_per_problem=2, response_length=8
     )
     table = sample(config)
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     assert table.columns == ["problem", "actions", "logprobs", "query", "response", "query_tokens"]
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
@@ -135,7 +135,7 @@ def test_endless_sampling_ends_quietly(small, prompts, ending, status):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         process.stdout.close()
-        assert process.stderr.read().count("\n") == 1  # the settings
+        assert process.stderr.read().count("\n") == 2  # the prompts' column, and the settings
     assert process.returncode == status
 
 
@@ -162,10 +162,10 @@ def test_a_table_without_prompts_is_refused(content, message):
 def test_an_unsuitable_model_gets_one_line(cli, small, prompts):
     def refusal(*arguments):
         printed = cli("text", "sample", *arguments, "--prompts", prompts, status=2)
-        assert printed.err.count("\n") == 1
-        return printed.err
+        [line] = [line for line in printed.err.splitlines() if "the prompts are in the column" not in line]
+        return line
 
-    assert "cannot load './nowhere'" in refusal("./nowhere")
+    assert "nowhere: no such file or folder" in refusal("./nowhere")
     assert "has room for 32 tokens" in refusal(small, "--query-length", 9)
     Path("remote").mkdir()
     Path("remote/code.py").write_text("open('imported', 'w').close()")

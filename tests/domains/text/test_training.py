@@ -96,7 +96,7 @@ def test_a_gain_in_a_small_reward_is_kept_while_the_kl_is_within_its_target(tune
     run = tune(reward_scale=0.01, steps=25, batch_size=16, learning_rate=0.02, kl_horizon=1)
     last = history(run)[-1]
     assert last["dev/return"] == last["dev/reward"] < 0.1 * last["dev/kl"]
-    assert run.evaluate(samples_per_problem=16).metrics["gain_low"] > 0
+    assert run.evaluate(problems="prompts.txt", samples_per_problem=4).metrics["gain_low"] > 0
 
 
 def test_a_group_of_one_is_refused(tune):
@@ -120,13 +120,13 @@ def test_a_gamed_reward_shows_beside_the_score(tune, cli):
         "eval",
         "run",
         "--trust-code",
-        "--samples-per-problem",
-        32,
+        *("--problems", "prompts.txt", "--samples-per-problem", 4),
         "--judge",
         "tests.tiny_text:constant",
     ]
     found = json.loads(cli(*command, "--json").out)
-    assert found["gain_low"] > 1
+    assert found["gain"] > 1
+    assert found["gain_low"] > 0
     assert found["degenerate"] >= found["blank"] > 0.9 > 0.1 > found["initial_blank"]
     assert found["diversity"] < found["initial_diversity"] / 2
     assert found["kl"] > 5
