@@ -1,7 +1,5 @@
 """How much memory is free, and how many tokens a training pass may have in it."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,12 +24,6 @@ def free_bytes(device: torch.device) -> int:
         return min([psutil.virtual_memory().available, *(_room_under_limits() if psutil.LINUX else ())])
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def release_freed_memory() -> None:
-    """glibc keeps the freed blocks of one phase, which the next phase's, of other sizes, seldom fit."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_under_limits() -> Iterator[int]:

@@ -18,7 +18,7 @@ from playout.domains.text.adapters import merged_weights, unadapted
 from playout.domains.text.decoder import Decoder, Request, Sheet
 from playout.domains.text.kv_cache import Capacity
 from playout.domains.text.layers import pack, twin
-from playout.domains.text.memory import free_bytes, release_freed_memory
+from playout.domains.text.memory import free_bytes
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import Query
 from playout.domains.text.task import TextTask, episodes_of
@@ -42,8 +42,6 @@ class BuiltInSampler:
         self.has_room = 1.5 * size < free_bytes(policy.model.device)
 
     def __call__(self) -> Rollout:
-        if self.policy.model.device.type == "cpu":
-            release_freed_memory()
         try:
             snapshot = self.spare.pop()
         except IndexError:
