@@ -285,9 +285,8 @@ def rollout_recipe(
     latest: Figures = {}
 
     def evaluate(request: EvalConfig) -> Evaluation:
-        latest.clear()
-        latest.update(player(request).figures())
-        return summarize([latest])
+        latest.update(found := player(request).figures())
+        return summarize([found])
 
     def pictures(result: Evaluation) -> list[Picture]:
         return [return_curves(result._passes), Listing("Test episodes", "", examples(player))]

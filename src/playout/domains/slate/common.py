@@ -75,7 +75,7 @@ def with_borrowed(config: LogConfig, setup: Setup) -> Setup:
 
 def reranker_recipe(
     workspace: Workspace,
-    schema: Schema,
+    stored: Dataset,
     shape: Shape,
     networks: Networks,
     player: Callable[[RunPlayConfig], Player],
@@ -83,11 +83,11 @@ def reranker_recipe(
     **own: Any,
 ) -> Recipe:
     """A recipe with its `own` fields. `source` says whose estimate leads a result."""
+    schema = stored.schema
     unit = "clicks" if schema.top == 1 else f"in {schema.roles.click} values"
     best_of = getattr(workspace.config, "best_of", 1)
 
     def split() -> Split:
-        stored = Dataset.load(workspace.folder.data)
         seen = stored.share_seen(stored.part("test"))
         return "train" if seen == 1 else "mixed" if seen else "held out"
 

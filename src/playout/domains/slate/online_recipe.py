@@ -82,7 +82,8 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
         schema = replace(schema, top=max(schema.top, simulator(first, torch.zeros(1, 0)).shape[1] - 1.0))
     shape = Shape(config.learner, config.generator, config.width)
     networks, task = make_networks(schema, shape), SlateTask(schema.k, simulated(simulator))
-    setup = setup_of(config, replace(stored, schema=schema), task, networks, None)
+    stored = replace(stored, schema=schema)
+    setup = setup_of(config, stored, task, networks, None)
 
     def start() -> Learner:
         """A round is one pass over fresh episodes."""
@@ -134,7 +135,7 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
 
     return reranker_recipe(
         workspace,
-        schema,
+        stored,
         shape,
         networks,
         player,

@@ -118,7 +118,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
 
     return reranker_recipe(
         workspace,
-        schema,
+        stored,
         shape,
         networks,
         player,
