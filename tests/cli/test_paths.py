@@ -22,7 +22,7 @@ print({main(line) for line in json.load(sys.stdin)}, "torch" in sys.modules)
 WRITTEN = {"out", "picture", "tutor"}
 NEEDED = {"text train": "--model m --reward r --prompts here", "text sample": "m --prompts here"}
 NEEDED |= {"text export": "--out model", "gym train": "CartPole-v1", "task train": "toys:climb"}
-NEEDED |= {"completion": "bash", "text serve": "m"}
+NEEDED |= {"export": "--out a.onnx", "completion": "bash", "text serve": "m"}
 STRINGS = [
     "text train --model ./gone --reward r --prompts here",
     "text train --model m --reward runs/gone --prompts here",

@@ -217,6 +217,12 @@ class Run:
         """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
         return self._evaluate(EvalConfig(**check_values(EvalConfig, options)))
 
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Write the policy as the ONNX file `out`, which runs without Python."""
+        if self._recipe.onnx is None:
+            raise InputError(f"a {self._workspace.folder.read()['domain']} run has no ONNX form")
+        self._recipe.onnx(Path(out))
+
     def save(self, out: str | os.PathLike[str]) -> "Run":
         """Write the policy as it is now, perhaps after `set_vector`, as a new run that cannot be resumed."""
         source = self._workspace.folder

@@ -17,6 +17,7 @@ _EXTRAS = {
     "gym": ["gymnasium"],
     "maze": ["optuna"],
     "mouselab": ["matplotlib", "numba", "optuna"],
+    "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "text": ["transformers", "peft", "psutil", "urllib3"],
 }
 

@@ -78,6 +78,17 @@ class _Eval(_OnRun):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Export(_OnRun):
+    """Write a run's policy as an ONNX file, which runs without Python."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExportConfig:
+    out: Annotated[Path, arg(metavar="FILE")]
+    """The .onnx file."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Resume(_OnRun):
     """Go on with a run from its last checkpoint. It ends as it would have if never stopped."""
 
@@ -141,6 +152,11 @@ def _eval(config: EvalConfig, options: _Eval) -> None:
     meaning = " The interval is for its mean on all problems like them." * bool(result.ci95)
     closing = f"That is how {options.run} does on {cases}.{meaning}"
     options.show(result._as_dict(), f"{run._recipe.describe(result)}\n{closing}")
+
+
+def _export(config: _ExportConfig, options: _Export) -> None:
+    options.load().export(config.out)
+    options.show({"out": str(config.out)}, f"Wrote {config.out}; onnxruntime gets the same numbers from it.")
 
 
 def _report(config: _ReportConfig, options: _Report) -> None:
@@ -236,5 +252,6 @@ COMMANDS = {
     "eval": Command(
         "measure a run's policy, with a confidence interval", EvalConfig, _Eval, _eval, shared=True
     ),
+    "export": Command("write a run's policy as an ONNX file", _ExportConfig, _Export, _export),
     "resume": Command("go on with a run that was stopped", _ResumeConfig, _Resume, _resume, shared=True),
 }

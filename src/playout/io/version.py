@@ -22,4 +22,5 @@ FORMATS = {
     "corpus": 1,
     "inliner": 1,
     "decisions": 1,
+    "onnx": 1,
 }

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -91,6 +92,8 @@ class Recipe:
     """Which it understands of the settings of `sample` and `eval` that only some domains have."""
     export: Callable[[], None] = lambda: None
     """Writes the selected weights in any other form that the run offers."""
+    onnx: Callable[[Path], None] | None = None
+    """Writes them to the file that `playout export` names, by `nn.onnx.write_onnx`."""
 
     describe: Callable[[Evaluation], str] = str
     """A result in words: the verdict on one line, then the details."""
