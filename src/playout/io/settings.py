@@ -77,17 +77,21 @@ def checked(config: C) -> C:
     return type(config)(**check_values(type(config), vars(config)))
 
 
-def read_config(path: Path, kind: type) -> dict[str, Any]:
-    """The checked settings in a TOML file, which may leave any of them out."""
+def read_toml(path: Path) -> dict[str, Any]:
     limits.check_lists(text := read_settings(path), path, _TOML_TEXT)
     if _LONG_KEY.search(_TOML_TEXT.sub("", text)):
         raise limits.too_deep(path)
     try:
-        values = tomllib.loads(text)
+        return tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise limits.too_deep(path) from None
+
+
+def read_config(path: Path, kind: type) -> dict[str, Any]:
+    """The checked settings in a TOML file, which may leave any of them out."""
+    values = read_toml(path)
     check_format("config", values.pop("format", FORMATS["config"]), path)
     settings: dict[str, Any] = {}
     for key, value in values.items():

@@ -58,12 +58,12 @@ def fit(recipe: Recipe, workspace: Workspace, show_progress: bool = False) -> No
         if ranks.on_leader(partial(_is_finished, folder, stage.name)):
             load_selected(stage.module, folder)
         else:
-            _fit_stage(stage, folder, workspace, show_progress)
+            fit_stage(stage, folder, workspace, show_progress)
             ranks.on_leader(partial(folder.update, status="finished"))
-    _fit_stage(recipe.stages[-1], workspace.folder, workspace, show_progress)
+    fit_stage(recipe.stages[-1], workspace.folder, workspace, show_progress)
 
 
-def _fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progress: bool) -> None:
+def fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progress: bool) -> None:
     """Ctrl-C lets the update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt."""
     schedule, backend, ranks = stage.schedule, workspace.backend, workspace.backend.ranks
     assert schedule.steps is not None, "the config is resolved"

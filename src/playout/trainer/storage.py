@@ -1,6 +1,5 @@
 """Checkpoints and policies on disk: safetensors files with a version and a checksum, and no pickle."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Callable
@@ -9,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from playout.core.backend import CPU, Backend, is_sharded, whole
 from playout.core.types import State
 from playout.errors import InputError, NonFiniteError
-from playout.io.files import atomic, check_format, file_hash
+from playout.io.files import atomic, file_hash
 from playout.io.folder import RunFolder
+from playout.io.states import DamagedFileError, checksum, filled, read_state
 from playout.io.terminal import logger
 from playout.io.version import FORMATS
 from playout.parallel.ranks import Ranks
@@ -25,10 +24,6 @@ from playout.parallel.ranks import Ranks
 log = logger(__name__)
 
 _KEPT = 2  # the newest checkpoint, and one to fall back on
-
-
-class DamagedFileError(InputError):
-    pass
 
 
 def save_state(path: Path, kind: str, state: State) -> None:
@@ -40,7 +35,7 @@ def save_state(path: Path, kind: str, state: State) -> None:
         return {"$tensor": name}
 
     outline = _map_tensors(take_out, state)
-    header = {"format": FORMATS[kind], "kind": kind, "state": outline, "sha256": _checksum(outline, tensors)}
+    header = {"format": FORMATS[kind], "kind": kind, "state": outline, "sha256": checksum(outline, tensors)}
     with atomic(path) as scratch:
         # One key, because several would be written in a random order. And not `save_file`,
         # whose files only their owner can read.
@@ -56,32 +51,14 @@ def _map_tensors(change: Callable[[Tensor, str], Any], value: Any, name: str = "
 
 
 def load_state(path: Path, kind: str, backend: Backend = CPU) -> State:
-    try:
-        with safe_open(path, framework="pt") as file:
-            header = json.loads(file.metadata()["playout"])
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if type(header["format"]) is not int or header["format"] < 1:
-            raise ValueError("it has no valid version")
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise DamagedFileError(f"{path} is damaged ({error})") from None
-    check_format(kind, header["format"], path)
-    if header.get("sha256") != _checksum(header.get("state"), tensors):
-        raise DamagedFileError(f"{path} is damaged (its checksum does not match)")
-    if hashes := header["state"].get("$shards"):
+    outline, tensors = read_state(path, kind, "pt")
+    if hashes := outline.get("$shards"):
         from playout.core.sharding import load_shards
 
         if hashes != _hashes(folder := path.with_suffix(".shards"), backend.ranks):
             raise DamagedFileError(f"{folder} is damaged (its checksums do not match)")
         tensors |= load_shards(folder, backend)
-    return json.loads(json.dumps(header["state"]), object_hook=lambda o: tensors.get(o.get("$tensor", ""), o))
-
-
-def _checksum(outline: Any, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(outline).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return filled(outline, tensors)
 
 
 def copy_weights(policy: nn.Module) -> dict[str, Tensor]:
