@@ -18,7 +18,7 @@ from playout import Greedy, get_vector, rollout
 from playout.algorithms.es import ES
 from playout.core.backend import seeded_globals
 from playout.core.population import play_population
-from playout.domains.gym.recipe import GymTask
+from playout.domains.gym.recipe import GymTask, spaces_of
 from playout.nn.mlp import MLPPolicy
 
 SEEDS, POPULATION, DIMENSIONS = range(3), 32, 1000
@@ -47,7 +47,8 @@ def theirs(objective, start, generations, seed, diagonal=False):
 
 def cartpole(seed):
     """An evaluation is the mean of 2 episodes, and the result that of 100 others."""
-    task = GymTask(partial(gymnasium.make, "CartPole-v1", disable_env_checker=True), 500)
+    make = partial(gymnasium.make, "CartPole-v1", disable_env_checker=True)
+    task = GymTask(make, 500, spaces_of(make()))
     with seeded_globals(seed):
         policy = MLPPolicy(4, 2, 8)
     policy.critic.requires_grad_(False)

@@ -1,17 +1,21 @@
 """Errors whose message is the whole story, so the command line prints no traceback for them."""
 
 import importlib.util
+import math
 import re
 import reprlib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _EXHAUSTED = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
 _BEYOND_ANY_MEMORY = ("size calculation overflowed", "multiplication overflow", "array is too big")
+_SIZES = """batch_size samples_per_problem best_of nsamples samples micro_batch width hidden
+lora_rank tokens vocabulary quantiles directions population_batch memory buffer_draws expand judges"""
 _LIBRARIES = ("<", sysconfig.get_path("stdlib"), str(Path(__file__).parent))
 _INSTALLED = re.compile(r"-packages|\.pyx$")
 
@@ -92,6 +96,39 @@ def out_of_memory(advice: str) -> Iterator[None]:
         if is_out_of_memory(error) and not isinstance(error, PlayoutError):
             raise OutOfMemoryError(f"out of memory {advice}") from None
         raise
+
+
+@contextmanager
+def blaming_excess(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Turn a lack of memory, or a library's failure on a value beyond 64 bits, into a line on `settings`.
+
+    Such values are not refused beforehand, since many of them work, and mean "no limit".
+    """
+    try:
+        yield
+    except (PlayoutError, OSError):
+        raise
+    except Exception as error:
+        numbers = [
+            (number, key)
+            for key, value in settings.items()
+            for number in (value if isinstance(value, tuple | list) else [value])
+            if isinstance(number, int | float) and number and key != "seed"
+        ]
+        if is_out_of_memory(error):
+            sizes = sorted((x for x in numbers if x[1] in _SIZES.split() and x[0] > 1), reverse=True)
+            flags = {key: _flag(n, key) for n, key in sizes[2::-1] if 1000 * n >= sizes[0][0]}
+            largest = [*flags.values()][::-1]
+            advice = f"lower {' or '.join(largest)}, or " if largest else ""
+            raise OutOfMemoryError(f"out of memory; {advice}use less data") from error
+        extreme = [_flag(number, key) for number, key in numbers if abs(math.log2(abs(number))) >= 63]
+        if not extreme or their_line(traceback.extract_tb(error.__traceback__)):
+            raise
+        raise InputError(f"{' or '.join(extreme)} is too large or too small to compute with") from error
+
+
+def _flag(number: float, key: str) -> str:
+    return f"--{key.replace('_', '-')} ({brief(number)})"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from tests import kinds
 from tests.released.surface import ask, rows
 
 BY_RULE = {
-    "gym": "stop_at max_episode_steps",
+    "gym": "stop_at max_episode_steps batch_steps",
     "maze": "dev_paths",
     "text-reward": "steps",
     "slate": "k expand generator evaluator best_of",

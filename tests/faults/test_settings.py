@@ -9,7 +9,7 @@ import playout
 from playout import PlayoutError
 from playout.domains import mouselab, slate
 from playout.domains.maze import MazeConfig
-from playout.io.limits import blaming_excess
+from playout.errors import blaming_excess
 from tests import kinds
 
 STORED, VAST = Path(__file__).parents[1] / "stored", 10**15

@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,10 +16,9 @@ from torch import nn
 from playout.core.backend import Backend, join_ranks, limited_threads
 from playout.core.types import Policy, Setup, Task
 from playout.domains.registry import config_type, domain_of, find_domain
-from playout.errors import InputError, PlayoutError, UnavailableError, describe, no_quiet_end
+from playout.errors import InputError, PlayoutError, UnavailableError, blaming_excess, describe, no_quiet_end
 from playout.io.files import exclusive, write_text
 from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
-from playout.io.limits import blaming_excess
 from playout.io.settings import check_values, checked
 from playout.io.terminal import counted, logger
 from playout.parallel.ranks import ALONE, Ranks
@@ -33,6 +32,9 @@ from playout.trainer.results import Evaluation, Findings, write_findings
 from playout.trainer.storage import copy_weights, save_state
 
 log = logger(__name__)
+
+Code = str | Sequence[str] | Callable[..., Any]
+"""MODULE:NAME for each object that a run names, or the function that makes a Gymnasium environment."""
 
 
 def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progress: bool = False) -> "Run":
@@ -68,7 +70,7 @@ def resume(
     path: str | os.PathLike[str],
     *,
     steps: int | None = None,
-    code: str | Sequence[str] = (),
+    code: Code = (),
     trust_code: bool = False,
     device: str | None = None,
     workers: int | None = None,
@@ -217,6 +219,15 @@ class Run:
         """The mean return and its interval. By default the policy acts greedily, unless it writes text."""
         return self._evaluate(EvalConfig(**check_values(EvalConfig, options)))
 
+    def predict(self, observation: Any, mask: Any = None) -> Any:
+        """The likeliest action for a Gymnasium observation, as `env.step` takes it; for a batch, an array.
+
+        `mask` has a 1 for each action that is allowed, and for a batch a row for each observation.
+        """
+        if self._recipe.predict is None:
+            raise InputError(f"only a gym run predicts from an observation; for {self.path}, try sample")
+        return self._recipe.predict(observation, mask)
+
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the policy as the ONNX file `out`, which runs without Python."""
         if self._recipe.onnx is None:
@@ -282,17 +293,17 @@ class Run:
 def load(
     path: str | os.PathLike[str],
     *,
-    code: str | Sequence[str] = (),
+    code: Code = (),
     trust_code: bool = False,
     device: str = "auto",
 ) -> Run:
     """Open a run, finished or not.
 
     If it names Python code, either name that again in `code` (by its new name, if it has
-    moved) or pass `trust_code=True`.
+    moved) or pass `trust_code=True`. A gym run needs neither to `predict` or `export`.
     """
     folder = RunFolder(Path(path))
-    config = stored_config(folder, code, trust_code)
+    config = stored_config(folder, code, trust_code, later=True)
     return opened(workspace_of(folder.read()["domain"], config, folder, device))
 
 
@@ -312,16 +323,22 @@ def workspace_of(
     return Workspace(find_domain(domain).recipe, config, folder, backend)
 
 
-def stored_config(folder: RunFolder, code: str | Sequence[str], trust_code: bool) -> RunConfig:
-    """A run's config, if the user trusts the code that it names, or names other code in its place."""
+def stored_config(folder: RunFolder, code: Code, trust_code: bool, *, later: bool = False) -> RunConfig:
+    """A run's config, if the user trusts the code that it names, or names other code in its place.
+
+    With `later`, a run that is of use without its code is refused only when that is called for.
+    """
     config = folder.settings(config_type(folder.read()["domain"]))
-    named, given = config._code(), [code] if isinstance(code, str) else list(code)
+    named, given = config._code(), [code] if isinstance(code, str) or callable(code) else list(code)
     if given and len(given) != len(named):
         raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
     if named and not given and not trust_code:
         flags = " ".join(f"--code {shlex.quote(name)}" for name in named.values())
-        raise InputError(
+        refusal = InputError(
             f"{folder.path} needs the Python code {' '.join(named.values())}, and opening a run runs no code "
             f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."
         )
+        if later and hasattr(config, "_without_code"):
+            return config._without_code(refusal)
+        raise refusal
     return replace(config, **dict(zip(named, given, strict=False)))  # type: ignore[arg-type]

@@ -27,7 +27,7 @@ _GROUPS: dict[str, tuple[type | None, str]] = {
     "column": (None, "*_column *_columns"),
     "prompt and response": (None, "query_length response_length prefix suffix start_text end_text *_eos"),
     "reward": (None, "reward_* truncate_* penalty"),
-    "learner": (LearnConfig, "kl_* value_* whiten_* adam_* *_entropy max_grad_norm"),
+    "learner": (LearnConfig, "batch_steps kl_* value_* whiten_* adam_* *_entropy max_grad_norm"),
     "Q-learning": (QConfig, ""),
     "solution buffer": (BufferConfig, "search"),
     "evolution strategies": (ESConfig, ""),

@@ -14,8 +14,7 @@ from typing import Any
 
 from playout.cli.commands import COMMANDS
 from playout.cli.parsing import Command, check_inputs, parse
-from playout.errors import InputError, PlayoutError, describe, printable
-from playout.io.limits import blaming_excess
+from playout.errors import InputError, PlayoutError, blaming_excess, describe, printable
 from playout.io.version import __version__
 from playout.parallel.ranks import LeaderError, launched_rank
 

@@ -57,11 +57,11 @@ class _OnRun(TrustOptions):
     device: str | None = None
     """A torch device. By default CUDA if there is any, and otherwise the CPU."""
 
-    def load(self) -> "Run":
+    def load(self, later: bool = False) -> "Run":
         from playout.api.run import opened, stored_config, workspace_of
         from playout.io.folder import RunFolder
 
-        config = stored_config(folder := RunFolder(self.run), self.code, self.trust_code)
+        config = stored_config(folder := RunFolder(self.run), self.code, self.trust_code, later=later)
         workspace = workspace_of(folder.read()["domain"], config, folder, self.device or "auto", self.ranks)
         workspace.backend, workspace.show_progress = replace(workspace.backend, shard=False), True
         return opened(workspace)
@@ -155,7 +155,7 @@ def _eval(config: EvalConfig, options: _Eval) -> None:
 
 
 def _export(config: _ExportConfig, options: _Export) -> None:
-    options.load().export(config.out)
+    options.load(later=True).export(config.out)
     options.show({"out": str(config.out)}, f"Wrote {config.out}; onnxruntime gets the same numbers from it.")
 
 

@@ -76,7 +76,9 @@ def check_policy(policy: Policy, task: Task, problems: Batch, *, device: torch.d
 
     def replay_gap(problems: Batch, samples: int) -> str | None:
         forced = Forced(episodes.actions, _TEMPERATURE)
-        again = rollout(_Recording(episodes), watched, problems, rng=rng, choose=forced, samples=samples)
+        again = rollout(
+            _Recording(task, episodes), watched, problems, rng=rng, choose=forced, samples=samples
+        )
         return _gap(episodes.logprobs, again.logprobs, episodes)
 
     if gap := replay_gap(problems, samples=2):
@@ -148,8 +150,9 @@ class _Uniform:
 class _Recording:
     """A task that shows the given episodes again, so that a policy can be checked apart from its task."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, task: Task, episodes: Episodes) -> None:
         self.episodes, self.lengths, self.horizon = episodes, episodes.lengths, episodes.valid.shape[1]
+        self.action_parts = getattr(task, "action_parts", None)
 
     def reset(self, problems: Batch, rng: torch.Generator) -> Step:
         return self._at(torch.arange(len(self.episodes), device=rng.device), 0)
@@ -197,7 +200,7 @@ class WatchedTask:
             raise InputError(
                 f"task.horizon should be the most steps an episode takes, found {brief(horizon)}"
             )
-        self.task, self.horizon = task, horizon
+        self.task, self.horizon, self.action_parts = task, horizon, getattr(task, "action_parts", None)
 
     def reset(self, problems: Batch, rng: torch.Generator) -> Step:
         step = _call("task.reset", self.task.reset, problems, rng)

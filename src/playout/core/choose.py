@@ -22,6 +22,8 @@ class Turn(NamedTuple):
     rows: Tensor
     """[B], which of the rollout's episodes these are."""
     t: int
+    part: int | None = None
+    """Which part of the action this decides, if it has several."""
 
 
 class Choose(Protocol):
@@ -139,6 +141,8 @@ class Forced:
         _check_temperature(self.temperature)
 
     def __call__(self, turn: Turn, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        if turn.part is not None and self.actions.ndim == 3:
+            return Forced(self.actions[..., turn.part], self.temperature)(turn._replace(part=None), rng)
         if turn.t == 0 and (self.actions.ndim != 2 or len(self.actions) != len(turn.rows)):
             found = list(self.actions.shape)
             raise InputError(f"forced actions should have shape [{len(turn.rows)}, T], found {found}")

@@ -1,5 +1,6 @@
 """The usual sources of batches: the rows of a data set, fresh rollouts, and a replay memory."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from playout.core.rollout import rollout
 from playout.core.types import Collector, Episodes, Policy, Reward, State, Task
 from playout.errors import InputError, brief
 from playout.io.limits import BATCH
+
+_MOST_BATCHES = 8
 
 Rollout = Callable[..., Episodes]
 """Takes the arguments of `rollout`, and does its work."""
@@ -94,6 +97,22 @@ class Rollouts(Collector[Episodes]):
         # Problems may not pickle, so their rows travel in their place.
         sent = replace(play(take(self.problems, own), rng=rng), problems=own) if len(own) else None
         return join([part for part in backend.from_all(sent) if part is not None], self.problems_at(rows))
+
+
+@dataclass(kw_only=True)
+class FilledRollouts(Rollouts):
+    """While episodes are short, up to 8 batches at once: as many as would have made `steps` last time."""
+
+    steps: int
+    batches: int = 1
+
+    stored = ("batches",)
+
+    def collect(self, step: int, rng: torch.Generator) -> Episodes:
+        first = step * _MOST_BATCHES
+        played = self.play(torch.cat([self.rows(first + n) for n in range(self.batches)]), rng)
+        self.batches = min(math.ceil(self.steps * self.batches / int(played.valid.sum())), _MOST_BATCHES)
+        return played
 
 
 class Replayed(NamedTuple):

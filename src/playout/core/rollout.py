@@ -60,7 +60,7 @@ def rollout(
         state = select_rows(task, step.state, index)
         return rows[index], select_rows(policy, memory, index), Step(state, *seen)
 
-    step = task.reset(starts, rng)
+    step, parts = task.reset(starts, rng), getattr(task, "action_parts", None)
     while True:
         output, memory = policy.step(memory, step.obs)
 
@@ -72,7 +72,7 @@ def rollout(
             (rows, memory, step), output = keep(index), take(output, index)
 
         turn = Turn(output.logits, step.legal, rows, len(records))
-        action, logprob = choose(turn, rng)
+        action, logprob = choose(turn, rng) if parts is None else _choose_parts(choose, turn, parts, rng)
         if logprob.isnan().any():
             raise _no_distribution(turn, logprob)
         # Copied, since a task may write its next step into the same tensors.
@@ -118,6 +118,20 @@ def add_reward(episodes: Episodes, extra: Tensor) -> Episodes:
             episodes, rewards=rewards.scatter_add(1, episodes.lengths[:, None] - 1, extra[:, None])
         )
     return replace(episodes, rewards=rewards + extra.where(episodes.valid, 0))
+
+
+def _choose_parts(
+    choose: Choose, turn: Turn, counts: list[int], rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Actions [B, K] for a task whose `action_parts` are K counts. Their logits lie side by side."""
+    legal = [None] * len(counts) if turn.legal is None else turn.legal.split(counts, 1)
+    chosen = []
+    for part, (logits, allowed) in enumerate(zip(turn.logits.split(counts, 1), legal, strict=True)):
+        chosen.append(choose(own := turn._replace(logits=logits, legal=allowed, part=part), rng))
+        if chosen[-1][1].isnan().any():
+            raise _no_distribution(own, chosen[-1][1])
+    actions, logprobs = zip(*chosen, strict=True)
+    return torch.stack(actions, 1), torch.stack(logprobs).sum(0)
 
 
 def _if_any(flags: Tensor | None) -> Tensor | None:

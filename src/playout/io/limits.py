@@ -6,14 +6,11 @@ Each limit on a file is checked before the memory is spent.
 import math
 import os
 import re
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from playout.errors import InputError, OutOfMemoryError, PlayoutError, brief, is_out_of_memory, their_line
+from playout.errors import InputError, brief
 
 _FACTOR = "PLAYOUT_LIMIT_FACTOR"
 
@@ -64,8 +61,6 @@ SETTINGS = {
     "repeats": 10**10,
 }
 """The most of what would fill the machine bit by bit, with no one allocation that fails."""
-_SIZES = """batch_size samples_per_problem best_of nsamples samples micro_batch width hidden
-lora_rank tokens vocabulary quantiles directions population_batch memory buffer_draws expand judges"""
 
 _JSON_TEXT = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{(]})", b"\x01\x01\x01\xff\xff\xff")
@@ -89,39 +84,6 @@ def check_lists(text: str, where: object, quoted: re.Pattern[str] = _JSON_TEXT) 
     ITEMS.check(bare.count(b",") + steps.count(1), where)
     if steps.count(1) > NESTING and max(accumulate(memoryview(steps).cast("b"))) > NESTING:
         raise too_deep(where)
-
-
-@contextmanager
-def blaming_excess(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Turn a lack of memory, or a library's failure on a value beyond 64 bits, into a line on `settings`.
-
-    Such values are not refused beforehand, since many of them work, and mean "no limit".
-    """
-    try:
-        yield
-    except (PlayoutError, OSError):
-        raise
-    except Exception as error:
-        numbers = [
-            (number, key)
-            for key, value in settings.items()
-            for number in (value if isinstance(value, tuple | list) else [value])
-            if isinstance(number, int | float) and number and key != "seed"
-        ]
-        if is_out_of_memory(error):
-            sizes = sorted((x for x in numbers if x[1] in _SIZES.split() and x[0] > 1), reverse=True)
-            flags = {key: _flag(n, key) for n, key in sizes[2::-1] if 1000 * n >= sizes[0][0]}
-            largest = [*flags.values()][::-1]
-            advice = f"lower {' or '.join(largest)}, or " if largest else ""
-            raise OutOfMemoryError(f"out of memory; {advice}use less data") from error
-        extreme = [_flag(number, key) for number, key in numbers if abs(math.log2(abs(number))) >= 63]
-        if not extreme or their_line(traceback.extract_tb(error.__traceback__)):
-            raise
-        raise InputError(f"{' or '.join(extreme)} is too large or too small to compute with") from error
-
-
-def _flag(number: float, key: str) -> str:
-    return f"--{key.replace('_', '-')} ({brief(number)})"
 
 
 def seconds_from(variable: str, default: float) -> float:

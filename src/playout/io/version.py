@@ -23,4 +23,5 @@ FORMATS = {
     "inliner": 1,
     "decisions": 1,
     "onnx": 1,
+    "spaces": 1,
 }

@@ -197,10 +197,12 @@ def _returns(episodes: Episodes) -> Any:
 def _draw(player: Player, episodes: Episodes, problem: torch.Tensor) -> list[str]:
     if player.setup.show:
         return [player.setup.show(episodes, row) for row in range(len(episodes))]
-    drawings = []
-    for index, actions, length, total in zip(
-        *(x.tolist() for x in (problem, episodes.actions, episodes.lengths, episodes.returns)), strict=True
-    ):
-        taken = " ".join(map(str, actions[: min(length, 20)])) + " ..." * (length > 20)
-        drawings.append(f"problem {index}: return {total:g} in {counted(length, 'step')}: {taken}")
-    return drawings
+    rows = zip(
+        *(x.tolist() for x in (problem, episodes.returns, episodes.actions, episodes.lengths)), strict=True
+    )
+    return [f"problem {n}: {summary(total, actions[:length])}" for n, total, actions, length in rows]
+
+
+def summary(total: float, actions: list[Any]) -> str:
+    taken = " ".join(map(str, actions[:20])) + " ..." * (len(actions) > 20)
+    return f"return {total:g} in {counted(len(actions), 'step')}: {taken}"

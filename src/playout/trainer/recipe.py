@@ -92,8 +92,10 @@ class Recipe:
     """Which it understands of the settings of `sample` and `eval` that only some domains have."""
     export: Callable[[], None] = lambda: None
     """Writes the selected weights in any other form that the run offers."""
+    predict: Callable[[Any, Any], Any] | None = None
+    """See `Run.predict`."""
     onnx: Callable[[Path], None] | None = None
-    """Writes them to the file that `playout export` names, by `nn.onnx.write_onnx`."""
+    """Writes the policy to the file that `playout export` names, by `nn.onnx.write_onnx`."""
 
     describe: Callable[[Evaluation], str] = str
     """A result in words: the verdict on one line, then the details."""

@@ -6,11 +6,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from gymnasium.wrappers import FlattenObservation
 
 import playout
 from playout import InputError
 from playout.domains.gym import GymConfig
+from playout.domains.gym.config import FUNCTIONS
+from tests.kinds import outcome
 
 TAXI, CLIFF = (
     max(x for x in gymnasium.registry if x.startswith(name)) for name in ("Taxi-", "CliffWalking-")
@@ -56,12 +57,83 @@ def test_sampled_episodes_replay_in_plain_gymnasium(env_id):
             assert (paid, terminated or truncated) == (reward, t == len(row["actions"]))
 
 
+def test_printed_actions_are_numbered_as_the_environment_numbers_them(cli):
+    run = playout.train(GymConfig(env_id="Picky-v0", steps=1), "run")
+    taken = " ".join(map(str, run.sample(nsamples=1)["actions"][0]))
+    assert cli("sample", "run", "--nsamples", 1).out.endswith(f"8 steps: {taken}\n")
+
+
 def test_a_time_limit_is_bootstrapped(rng):
     run = playout.train(GymConfig(env_id=CLIFF, max_episode_steps=5, steps=1), "run")
     episodes = playout.rollout(run.task, run.policy, run._setup.test[:3], rng=rng)
     assert episodes.lengths.tolist() == [5, 5, 5]
     assert episodes.truncated.all()
     assert episodes.bootstrap.all()
+
+
+def test_an_environment_with_no_time_limit_gets_one_and_a_notice(caplog):
+    run = playout.train(GymConfig(env_id="Blackjack-v1", steps=1), "run")
+    assert "no time limit, so episodes end after 1000 steps" in caplog.text
+    assert playout.load(run.path).task.horizon == 1000
+
+
+@pytest.mark.parametrize(
+    ("settings", "episodes"), [({}, 128), ({"batch_steps": 300}, 48), ({"batch_size": 5}, 5)]
+)
+def test_short_episodes_are_played_in_greater_numbers(rng, settings, episodes):
+    run = playout.train(GymConfig(env_id="Picky-v0", steps=1, **settings), "run")
+    collector, _ = run._recipe.stages[0].start()
+    assert [len(collector.collect(step, rng)) for step in range(3)][1:] == [episodes] * 2
+
+
+def test_a_run_that_fills_its_batches_resumes_exactly():
+    whole = playout.train(GymConfig(env_id="Picky-v0", steps=2, eval_every=1, batch_steps=200), "whole")
+    playout.train(GymConfig(env_id="Picky-v0", steps=1, eval_every=1, batch_steps=200), "part")
+    assert outcome(playout.resume("part", steps=2).path) == outcome(whole.path)
+
+
+def lake(**arguments):
+    return gymnasium.make("FrozenLake-v1", max_episode_steps=7, **arguments)
+
+
+def test_a_function_makes_the_environment_from_a_dict_of_arguments():
+    config = GymConfig(env_id=lake, env_kwargs={"desc": ["SG"], "is_slippery": False}, steps=2)
+    assert playout.train(config, "run").evaluate().mean_return == 1
+    FUNCTIONS.clear()  # as in another process
+    again = playout.load("run", trust_code=True)
+    assert (again.task.horizon, again.evaluate().mean_return) == (7, 1)
+
+
+def test_arguments_reach_the_environment_as_they_were_given():
+    given, received = {"goal": (1, 2), "prizes": {3: [0.5]}}, []
+    config = GymConfig(env_id=lambda **x: received.append(x) or lake(), env_kwargs=given, steps=1)
+    playout.load(playout.train(config, "run").path, trust_code=True).evaluate()
+    assert received[0] == received[-1] == given
+
+
+def test_a_closure_is_kept_apart_from_its_twins_and_can_be_given_again():
+    near, far = (lambda row=row: lake(desc=[row], is_slippery=False) for row in ("SG", "SFFG"))
+    config, _ = GymConfig(env_id=near, steps=2), GymConfig(env_id=far)
+    assert playout.train(config, "run").evaluate().mean_length == 1
+    FUNCTIONS.clear()
+    with pytest.raises(InputError, match="Pass it as code="):
+        playout.load("run", trust_code=True).evaluate()
+    with pytest.raises(InputError, match="spaces are not those that the run was trained with"):
+        playout.load("run", code=far).evaluate()
+    assert playout.resume("run", code=near, steps=3).evaluate().mean_length == 1
+
+
+def test_what_cannot_make_environments_is_refused():
+    env = lake()
+    for settings, message in [
+        ({"env_id": env}, "a function that makes new ones"),
+        ({"env_id": lambda: env}, "a new environment each time"),
+        ({"env_id": lambda: gymnasium.make_vec("CartPole-v1", 2)}, "should return a gymnasium.Env"),
+        ({"env_id": lake, "env_kwargs": {"desc": env}}, "should be plain values"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            playout.train(GymConfig(**settings), "run")
+    assert not list(Path().iterdir())
 
 
 def test_the_defaults_solve_cartpole_and_then_stop():
@@ -82,22 +154,25 @@ def test_an_environment_that_ignores_its_seed_trains_with_a_warning(caplog):
     assert run.evaluate().mean_return > 4
 
 
-def test_an_id_that_imports_a_module_needs_consent():
+def test_an_id_that_imports_a_module_needs_consent_for_all_but_predicting():
     Path("my_envs.py").write_text(
         "import gymnasium\n"
         "gymnasium.register('Mine-v0', 'gymnasium.envs.toy_text:FrozenLakeEnv', max_episode_steps=5)\n"
     )
     playout.train(GymConfig(env_id="my_envs:Mine-v0", steps=1), "run")
-    with pytest.raises(InputError, match="--code my_envs:Mine-v0"):
-        playout.load("run")
+    Path("my_envs.py").unlink()
+    run = playout.load("run")
+    assert run.predict(0) in range(4)
+    for needs_the_environment in (run.evaluate, run.sample, lambda: playout.resume("run", steps=2)):
+        with pytest.raises(InputError, match="--code my_envs:Mine-v0"):
+            needs_the_environment()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["Pendulum-v1"], "action space should be Discrete, found Box"),
-        (["Blackjack-v1"], "observation space should be Box or Discrete, found Tuple"),
-        ([CLIFF], "--max-episode-steps"),
+        (["Pendulum-v1"], "action space should be Discrete, MultiDiscrete or MultiBinary, found Box"),
+        (["CartPole-v1", "--learner", "q", "--batch-steps", 9], "it means nothing to q"),
         (["Cartpole-v1"], "Did you mean: `CartPole`"),
         (["CartPole-v1", "--env-kwargs", "a=1"], "should be a JSON object"),
         (["CartPole-v1", "--env-kwargs", '{"a": 1}'], "unexpected keyword argument 'a'"),
@@ -115,8 +190,7 @@ def test_q_learning_crosses_the_frozen_lake(cli):
 
 
 def test_noisy_returns_are_validated_on_many_episodes_and_more_test_episodes_take_new_seeds():
-    gymnasium.register("FlatBlackjack", lambda: FlattenObservation(gymnasium.make("Blackjack-v1")))
-    run = playout.train(GymConfig(env_id="FlatBlackjack", max_episode_steps=20, steps=1), "run")
+    run = playout.train(GymConfig(env_id="Blackjack-v1", max_episode_steps=20, steps=1), "run")
     assert run._recipe.stages[-1].validate().episodes == 1024
     assert run.sample(nsamples=300)["problem"].n_unique() == 300
     assert run.sample(nsamples=300, samples_per_problem=2)["problem"].n_unique() == 150

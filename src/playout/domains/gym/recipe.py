@@ -1,33 +1,39 @@
-"""`playout gym train`: a feed-forward policy for an environment. A problem is the seed of an episode."""
+"""`playout gym train`: an environment as a task for a feed-forward policy. A problem is an episode's seed."""
 
 import json
-import math
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from ast import literal_eval
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
+from playout.core.batch import Batch
+from playout.core.collectors import FilledRollouts
 from playout.core.types import Episodes, Setup, Step
-from playout.domains.gym.config import GymConfig
-from playout.errors import FAILURES, InputError, brief, describe
+from playout.domains.gym.config import FUNCTIONS, GymConfig
+from playout.domains.gym.predict import Predictor, write_policy
+from playout.errors import FAILURES, InputError, PlayoutError, brief, describe
+from playout.io.files import read_manifest, write_manifest
 from playout.io.objects import import_module
 from playout.io.tables import read_table
-from playout.nn.mlp import MLPPolicy
-from playout.trainer.config import (
-    RunPlayConfig,
-    resolved,
-    with_defaults,
-)
+from playout.io.terminal import logger
+from playout.nn.mlp import Part, Spaces
+from playout.trainer.config import POLICY_LEARNERS, Q_LEARNERS, RunPlayConfig, resolved, with_defaults
+from playout.trainer.play import summary
 from playout.trainer.recipe import (
     MOST_VALIDATION_EPISODES,
+    Learner,
     Recipe,
     Workspace,
     learner_of,
@@ -35,64 +41,123 @@ from playout.trainer.recipe import (
     training,
 )
 
+log = logger(__name__)
+
 Env = gymnasium.Env[Any, Any]
+
+TEST_SEEDS = range(100)
+DEV_SEEDS = range(1_000_000, 1_000_032)
+TRAIN_SEEDS = range(2_000_000, 2_100_000)
+TIME_LIMIT, _BATCH_STEPS = 1000, 2048
+_SPACES = "spaces.json"
+_INFO_KEYS = {"action_mask", "action_masks"}
+
+
+def spaces_of(env: Env) -> Spaces:
+    actions = env.action_space
+    if isinstance(actions, MultiBinary):
+        actions = MultiDiscrete(np.full(actions.shape, 2))
+    if not isinstance(actions, Discrete | MultiDiscrete):
+        raise InputError(
+            f"the action space should be Discrete, MultiDiscrete or MultiBinary, found {actions}"
+        )
+    if not (parts := [*_parts(env.observation_space)]):
+        raise InputError(f"the observation space is empty: {env.observation_space}")
+    keys = {part.path[0] for part in parts if part.path}
+    # PettingZoo's and RLlib's name for the mask, and Tianshou's.
+    key = "action_mask" if "action_mask" in keys else "mask" if {"obs", "mask"} <= keys else None
+    return Spaces(parts, next(_parts(actions))._replace(dtype=str(env.action_space.dtype)), key)
+
+
+def _parts(space: gymnasium.Space[Any], *path: str | int) -> Iterator[Part]:
+    if isinstance(space, Dict | Tuple):
+        for key, inner in space.items() if isinstance(space, Dict) else enumerate(space.spaces):
+            yield from _parts(inner, *path, key)
+    elif isinstance(space, Discrete | MultiDiscrete):
+        counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+        yield Part([*path], [*(space.shape or ())], "int64", counts, np.ravel(space.start).tolist())
+    elif isinstance(space, Box | MultiBinary):
+        yield Part(
+            [*path], [*map(int, space.shape)], "uint8" if space.dtype == np.uint8 else "float32", [], []
+        )
+    else:
+        raise InputError(
+            "an observation should be a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
+            f"them; found {space}. Convert or drop that in a wrapper."
+        )
 
 
 class GymTask:
-    """The state is the list of running environments. They are kept, and reused by the next rollout."""
+    """The state is the list of running environments. They are made when first needed, and then reused."""
 
-    def __init__(self, make: Callable[[], Env], horizon: int) -> None:
-        self.make, self.horizon = make, horizon
-        self.envs = [make()]
+    def __init__(self, make: Callable[[], Env], horizon: int, spaces: Spaces) -> None:
+        self.make, self.horizon, self.spaces = make, horizon, spaces
+        self.action_parts = spaces.action.counts if spaces.action.shape else None
+        self.envs: list[Env] = []
         weakref.finalize(self, _close, self.envs)
-        actions, observations = self.envs[0].action_space, self.envs[0].observation_space
-        if not isinstance(actions, Discrete):
-            raise InputError(f"the action space should be Discrete, found {actions}")
-        if not isinstance(observations, Box | Discrete):
-            raise InputError(
-                f"the observation space should be Box or Discrete, found {observations}. Register the "
-                "environment inside gymnasium.wrappers.FlattenObservation to make it a Box."
-            )
-        self.actions, self.observations = actions, observations
 
     def reset(self, seeds: Tensor, rng: torch.Generator) -> Step:
-        self.envs += [self.make() for _ in range(len(seeds) - len(self.envs))]
+        while len(self.envs) < len(seeds):
+            self._add(self.make())
         envs = self.envs[: len(seeds)]
-        obs, infos = zip(
-            *(env.reset(seed=s) for env, s in zip(envs, seeds.tolist(), strict=True)), strict=True
-        )
-        return Step(envs, self._observe(obs, rng.device), self._legal(infos, rng.device))
+        results = [env.reset(seed=seed) for env, seed in zip(envs, seeds.tolist(), strict=True)]
+        obs, infos = zip(*results, strict=True)
+        legal = self._legal(envs, obs, infos, [False] * len(envs), rng.device)
+        return Step(envs, self._observe(obs, rng.device), legal)
 
     def step(self, envs: list[Env], action: Tensor, rng: torch.Generator) -> Step:
-        device, first = rng.device, int(self.actions.start)
-        results = [env.step(first + index) for env, index in zip(envs, action.tolist(), strict=True)]
+        device, first = rng.device, self.spaces.action.starts[0]
+        actions = self.spaces.chosen(action) if self.action_parts else [first + x for x in action.tolist()]
+        results = [env.step(chosen) for env, chosen in zip(envs, actions, strict=True)]
         obs, reward, terminated, truncated, infos = zip(*results, strict=True)
         return Step(
             envs,
             self._observe(obs, device),
-            self._legal(infos, device),
-            _tensor(reward, np.float32, device).view(-1),
-            _tensor(terminated, np.bool_, device) if any(terminated) else None,
-            _tensor(truncated, np.bool_, device) if any(truncated) else None,
+            self._legal(envs, obs, infos, terminated, device),
+            _tensor(reward, "float32", device).view(-1),
+            _tensor(terminated, "bool", device) if any(terminated) else None,
+            _tensor(truncated, "bool", device) if any(truncated) else None,
         )
 
-    def _observe(self, obs: Sequence[Any], device: torch.device) -> Tensor:
-        if isinstance(self.observations, Discrete):
-            return _tensor(obs, np.int64, device) - int(self.observations.start)
-        return _tensor(obs, np.uint8 if self.observations.dtype == np.uint8 else np.float32, device)
+    def _add(self, env: Env) -> None:
+        if not self.envs and spaces_of(env) != self.spaces:
+            raise InputError("the environment's spaces are not those that the run was trained with")
+        if self.envs and env.unwrapped is self.envs[0].unwrapped:
+            raise InputError(
+                "episodes run side by side, so the function should make a new environment each time"
+            )
+        self.asks = env.has_wrapper_attr("action_masks")
+        self.envs.append(env)
 
-    def _legal(self, infos: Sequence[dict[str, Any]], device: torch.device) -> Tensor | None:
-        masks = [info.get("action_mask") for info in infos]
-        if all(mask is None for mask in masks):
-            return None
-        count = int(self.actions.n)
-        for mask in masks:
-            if mask is not None and np.shape(mask) != (count,):
-                raise InputError(f"info['action_mask'] should have {count} entries, found {brief(mask)}")
-        return _tensor([[True] * count if mask is None else mask for mask in masks], np.bool_, device)
+    def _observe(self, obs: Sequence[Any], device: torch.device) -> Batch:
+        parts = self.spaces.observation
+        return self.spaces.observed([_tensor([*map(x.within, obs)], x.dtype, device) for x in parts])
+
+    def _legal(
+        self,
+        envs: list[Env],
+        obs: Sequence[Any],
+        infos: Sequence[Any],
+        over: Sequence[bool],
+        device: torch.device,
+    ) -> Tensor | None:
+        """An action must be allowed by every mask that the environment gives."""
+        legal, key = None, self.spaces.mask_key
+        for row, info in enumerate(infos if self.asks or key or any(infos) else ()):
+            masks = [*map(info.get, _INFO_KEYS), key and obs[row][key]]
+            if self.asks and not over[row]:  # as sb3-contrib does
+                method = envs[row].get_wrapper_attr("action_masks")
+                masks.append(method() if callable(method) else method)
+            for mask in masks:
+                if mask is not None:
+                    legal = (
+                        np.ones((len(envs), sum(self.spaces.action.counts)), bool) if legal is None else legal
+                    )
+                    legal[row] &= self.spaces.allowed(mask)
+        return None if legal is None else torch.from_numpy(legal).to(device)
 
 
-def _tensor(values: Sequence[Any], dtype: type, device: torch.device) -> Tensor:
+def _tensor(values: Sequence[Any], dtype: str, device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(values, dtype=dtype)).to(device)
 
 
@@ -101,45 +166,63 @@ def _close(envs: list[Env]) -> None:
         env.close()
 
 
-TEST_SEEDS = range(100)
-DEV_SEEDS = range(1_000_000, 1_000_032)
-TRAIN_SEEDS = range(2_000_000, 2_100_000)
-
-
 def prepare(config: GymConfig, data: Path) -> GymConfig:
-    with _make(config) as env:
-        spec = env.spec
-    assert spec is not None
-    if config.steps is None and config.max_episode_steps is None and not _arguments(config):
-        # The threshold was set for the environment as it is registered.
+    with _maker(config)() as env:
+        spaces, spec, limit = spaces_of(env), env.spec, None
+        with suppress(AttributeError):
+            limit = env.get_wrapper_attr("_max_episode_steps")
+        if not (data / _SPACES).exists():
+            with suppress(Exception):  # the checks that follow will say what is wrong
+                given = _INFO_KEYS & env.reset(seed=0)[1].keys() or env.has_wrapper_attr("action_masks")
+                spaces = replace(spaces, masked=bool(given))
+            write_manifest(data / _SPACES, "spaces", vars(spaces))
+    if spaces.action.shape and config.learner in Q_LEARNERS:
+        raise InputError(f"{config.learner} needs Discrete actions; ppo, rloo, grpo and es also take several")
+    if limit is None:
+        log.warning(
+            "%s has no time limit, so episodes end after %d steps; --max-episode-steps changes that",
+            config.env_id,
+            TIME_LIMIT,
+        )
+    # The threshold was set for the environment as it is registered.
+    changed = config.max_episode_steps or _arguments(config) or _function(str(config.env_id))
+    if spec and config.steps is None and not changed:
         config = with_defaults(config, stop_at=spec.reward_threshold)
-    return resolved(config, max_episode_steps=spec.max_episode_steps)
+    if config.batch_steps and config.learner not in POLICY_LEARNERS:
+        raise InputError(
+            f"batch_steps is a setting of ppo, rloo and grpo; it means nothing to {config.learner}"
+        )
+    usual = config.learner in POLICY_LEARNERS and config.batch_size == GymConfig.batch_size
+    return resolved(config, max_episode_steps=limit or TIME_LIMIT, batch_steps=_BATCH_STEPS * usual)
 
 
 def recipe(config: GymConfig, workspace: Workspace) -> Recipe:
-    task = GymTask(lambda: _make(config), config.max_episode_steps or 0)
-    if not task.horizon:
-        raise InputError(
-            f"{config.env_id} has no time limit, so an episode might never end. "
-            "Give one, as in --max-episode-steps 200."
-        )
-    space, actions, first = task.observations, int(task.actions.n), int(task.actions.start)
-    if isinstance(space, Discrete):
-        policy = MLPPolicy(int(space.n), actions, config.width, categorical=True)
-    else:
-        policy = MLPPolicy(math.prod(space.shape), actions, config.width)
+    spaces = _stored_spaces(config, workspace.folder.data / _SPACES)
+    task = GymTask(_maker(config), config.max_episode_steps or TIME_LIMIT, spaces)
+    policy = spaces.policy(config.width)
 
-    def own_numbering(episodes: Episodes) -> dict[str, list[Any]]:
-        taken = (episodes.flatten(episodes.actions) + first).split(episodes.lengths.tolist())
-        return {"actions": [row.tolist() for row in taken]}
+    def taken(episodes: Episodes, row: int) -> list[Any]:
+        return spaces.chosen(episodes.actions[row, episodes.valid[row]]).tolist()
 
     train, dev, test = (torch.arange(r.start, r.stop) for r in (TRAIN_SEEDS, DEV_SEEDS, TEST_SEEDS))
-    columns = own_numbering if first else None
-    setup = Setup(
-        task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds, columns=columns
-    )
+    setup = Setup(task=task, policy=policy, train=train, dev=dev, test=test, read=_read_seeds)
+    if spaces.action.shape or any(spaces.action.starts):  # the policy's indices are not the environment's
+        setup = replace(
+            setup,
+            columns=lambda x: {"actions": [taken(x, row) for row in range(len(x))]},
+            show=lambda x, row: (
+                f"seed {x.problems[x.problem[row]]}: {summary(x.returns[row].item(), taken(x, row))}"
+            ),
+        )
+
+    def start() -> Learner:
+        collector, algorithm = learner_of(config, workspace, setup)
+        if config.batch_steps:
+            collector = FilledRollouts(**vars(collector), steps=config.batch_steps)
+        return collector, algorithm
+
     validated = replace(setup, dev=torch.arange(MOST_VALIDATION_EPISODES) + DEV_SEEDS.start)
-    stage = training(workspace, validated, lambda: learner_of(config, workspace, setup), first=len(DEV_SEEDS))
+    stage = training(workspace, validated, start, first=len(DEV_SEEDS))
 
     def played(request: RunPlayConfig) -> Setup:
         """More episodes take more seeds, up to where the dev seeds begin."""
@@ -148,34 +231,74 @@ def recipe(config: GymConfig, workspace: Workspace) -> Recipe:
         )
         return replace(setup, test=torch.arange(min(wanted or DEV_SEEDS.start, DEV_SEEDS.start)))
 
-    return rollout_recipe(config, workspace, setup, stages=[stage], played=played)
+    plain = rollout_recipe(config, workspace, setup, stages=[stage], played=played)
+    return replace(plain, predict=Predictor(spaces, policy), onnx=partial(write_policy, spaces, policy))
+
+
+def _stored_spaces(config: GymConfig, path: Path) -> Spaces:
+    if not path.exists():  # the first release stored none
+        with _maker(config)() as env:
+            return spaces_of(env)
+    stored = read_manifest(path, "spaces")
+    try:
+        return Spaces(
+            [Part(*part) for part in stored["observation"]],
+            Part(*stored["action"]),
+            stored["mask_key"],
+            stored["masked"],
+        )
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def _arguments(config: GymConfig) -> dict[str, Any]:
-    try:
-        arguments = json.loads(config.env_kwargs)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        example = '{"is_slippery": false}'
+    for read in (json.loads, literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(arguments := read(str(config.env_kwargs)), dict):
+                return arguments
+    example = '{"is_slippery": false}'
+    raise InputError(f"env_kwargs should be a JSON object like {example}, found {brief(config.env_kwargs)}")
+
+
+def _function(env_id: str) -> Callable[..., Any] | None:
+    """What makes the environment, unless Gymnasium's registry does."""
+    source, _, name = env_id.rpartition(":")
+    if env_id in FUNCTIONS or not source or name in gymnasium.registry:
+        return FUNCTIONS.get(env_id)
+    if "#" in name:
         raise InputError(
-            f"env_kwargs should be a JSON object like {example}, found {brief(config.env_kwargs)}"
+            f"{env_id} stands for a function that cannot be imported. Pass it as code= in Python, or define "
+            "it at the top level of a module and name it with --code MODULE:NAME."
         )
-    return arguments
+    found = getattr(import_module(source), name, None)
+    if not callable(found) or any(spec.name == name for spec in gymnasium.registry.values()):
+        return None
+    return found
 
 
-def _make(config: GymConfig) -> Env:
-    module, _, name = config.env_id.rpartition(":")
-    if module and name not in gymnasium.registry:
-        import_module(module)
-    arguments = _arguments(config)
-    try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the error says it too
-            return gymnasium.make(name, config.max_episode_steps, disable_env_checker=True, **arguments)
-    except gymnasium.error.Error as error:
-        raise InputError(f"cannot make {config.env_id}: {error}") from None
-    except FAILURES as error:
-        raise InputError(f"cannot make {config.env_id}: {describe(error)}") from error
+def _maker(config: GymConfig) -> Callable[[], Env]:
+    env_id, limit, arguments = str(config.env_id), config.max_episode_steps, _arguments(config)
+    find = cache(partial(_function, env_id))
+
+    def make() -> Env:
+        try:
+            if function := find():
+                env = function(**arguments)
+                if not isinstance(env, gymnasium.Env):
+                    raise InputError(f"{env_id} should return a gymnasium.Env, found {type(env).__name__}")
+                return TimeLimit(env, limit) if limit else env
+            with warnings.catch_warnings(
+                action="ignore", category=DeprecationWarning
+            ):  # the error says it too
+                return gymnasium.make(env_id.rpartition(":")[2], limit, disable_env_checker=True, **arguments)
+        except PlayoutError:
+            raise
+        except gymnasium.error.Error as error:
+            raise InputError(f"cannot make {env_id}: {error}") from None
+        except FAILURES as error:
+            raise InputError(f"cannot make {env_id}: {describe(error)}") from error
+
+    return make
 
 
 def _read_seeds(path: Path) -> torch.Tensor:

@@ -10,7 +10,7 @@ import polars as pl
 from playout.domains.inline.autotuner import autotune
 from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.domains.inline.extraction import make_corpus
-from playout.io.limits import blaming_excess
+from playout.errors import blaming_excess
 from playout.io.settings import check_values
 
 _Path = str | os.PathLike[str]

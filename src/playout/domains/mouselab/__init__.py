@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from playout.domains.mouselab import config
 from playout.domains.mouselab.config import MouselabConfig
-from playout.errors import require_extra
-from playout.io.limits import blaming_excess
+from playout.errors import blaming_excess, require_extra
 from playout.io.settings import checked
 
 if TYPE_CHECKING:

@@ -27,9 +27,8 @@ from playout.domains.slate.data.schema import Schema
 from playout.domains.slate.models.generator import Generator, Networks, Shape, make_networks
 from playout.domains.slate.models.numpy_twin import NumpyReranker
 from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
-from playout.errors import InputError, brief, describe
+from playout.errors import InputError, blaming_excess, brief, describe
 from playout.io.folder import RunFolder
-from playout.io.limits import blaming_excess
 from playout.io.tables import Table, column_key, joined
 from playout.trainer.storage import load_state, load_weights, save_state
 

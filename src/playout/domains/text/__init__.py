@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from playout.domains.text.config import RewardConfig, TextConfig, TextSampleConfig
-from playout.errors import InputError, require_extra
-from playout.io.limits import blaming_excess
+from playout.errors import InputError, blaming_excess, require_extra
 
 if TYPE_CHECKING:
     import polars as pl
