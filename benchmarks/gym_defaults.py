@@ -48,7 +48,8 @@ def taxi_optimum() -> str:
         moves = ([outcomes[0] for outcomes in table[state].values()] for state in table)
         values = np.array([max(paid + values[to] * (not done) for _, to, paid, done in x) for x in moves])
     tested = np.mean([values[env.reset(seed=seed)[0]] for seed in TEST_SEEDS])
-    return f"{tested:.2f} on the test seeds, and {values @ env.unwrapped.initial_state_distrib:.2f} on all starts"
+    expected = values @ env.unwrapped.initial_state_distrib
+    return f"{tested:.2f} on the test seeds, and {expected:.2f} on all starts"
 
 
 if __name__ == "__main__":
