@@ -34,11 +34,11 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cluster,gym,maze,mouselab,onnx,text,dev]'
+	$(INSTALL) '.[cluster,gym,math,maze,mlflow,mouselab,onnx,text,wandb,dev]'
 	touch $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cluster,gym,maze,mouselab,onnx,text,dev,bench]'
+	$(INSTALL) '.[cluster,gym,math,maze,mlflow,mouselab,onnx,text,wandb,dev,bench]'
 	touch $@
 
 # A community build for CPUs. The three packages that it then loses are built for CUDA, and fail to import.

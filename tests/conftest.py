@@ -9,6 +9,7 @@ from hypothesis import settings
 from playout.cli.main import main
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing onnxruntime would send usage data
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report their use
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.

@@ -44,6 +44,24 @@ def _text():
     return f"text train --model {save_model(Path('model').absolute())} --prompts prompts.txt {flags}"
 
 
+def _text_sft():
+    from tests.tiny_text import PROMPTS, save_model, write_rows
+
+    write_rows(
+        "rows.jsonl", [{"prompt": x, "completion": " good" * (1 + n % 3)} for n, x in enumerate(PROMPTS)]
+    )
+    flags = "--batch-size 3 --lora-rank 0 --response-length 2"
+    return f"text sft rows.jsonl --model {save_model(Path('model').absolute())} {flags}"
+
+
+def _text_dpo():
+    from tests.tiny_text import PROMPTS, save_model, write_rows
+
+    write_rows("labels.jsonl", [{"prompt": x, "chosen": " good", "rejected": " bad cat"} for x in PROMPTS])
+    flags = "--batch-size 3 --lora-rank 0 --response-length 2 --learning-rate 0.001"
+    return f"text dpo labels.jsonl --model {save_model(Path('model').absolute())} {flags}"
+
+
 def _text_reward():
     from tests.tiny_text import PROMPTS, save_model, write_rows
 
@@ -89,6 +107,8 @@ KINDS = {
         _passfail,
         _maze,
         _text,
+        _text_sft,
+        _text_dpo,
         _text_reward,
         _slate,
         _slate_online,

@@ -19,6 +19,8 @@ from tests.released.surface import ask, rows
 BY_RULE = {
     "gym": "stop_at max_episode_steps batch_steps",
     "maze": "dev_paths",
+    "text": "template_date",
+    "text-sft": "template_date steps max_length",
     "text-reward": "steps",
     "slate": "k expand generator evaluator best_of",
     "slate-online": "k expand generator",
@@ -79,6 +81,8 @@ class StoredError(Exception):
         ("maze", "--learner inverse --paths none"),
         ("text", "--learner grpo"),
         ("text", "--learner ppo --lora-rank 0"),
+        ("text", "--learner dapo"),
+        ("text-sft", ""),
         ("text-reward", ""),
         ("slate", "--learner q"),
         ("slate-online", "--learner mc"),

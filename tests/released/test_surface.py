@@ -1,5 +1,6 @@
 """A program written against a release keeps working: all that the release offered is still offered."""
 
+import re
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Protocol, TypedDict, Unpack
@@ -13,11 +14,18 @@ from tests.released.surface import ask, breaks, command_facts, facts_of, read, s
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 
 
+CORRECTED = re.compile(
+    r"(playout text (train|sample|reward)|playout.domains.text.(Text|TextSample|Reward)Config): "
+    r"(--|--no-)?(stop.at.eos defaults to False|response.length defaults to 24)"
+)
+"""These cut a conversation's reply short, or let it run on. For plain text they are still what is used."""
+
+
 def test_all_that_each_release_offered_is_still_offered():
     today = surface()
     assert RELEASES
     for release in RELEASES:
-        broken = breaks(read(release), today)
+        broken = breaks({fact for fact in read(release) if not CORRECTED.fullmatch(str(fact))}, today)
         assert not broken, "\n".join([f"programs written against {release.stem} would break:", *broken])
 
 

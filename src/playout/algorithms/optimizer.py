@@ -38,6 +38,8 @@ class Optimizer(Stateful):
     """Add ε before the bias correction, as TensorFlow 1 did. It damps the first few hundred steps."""
     micro_batch: int | Splitter | None = None
     """The most rows to score at once. Their gradients add up to the whole batch's."""
+    together: int = 1
+    """Ranks take whole runs of this many rows, as a loss over pairs needs. So must `micro_batch`."""
 
     def __post_init__(self) -> None:
         self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
@@ -108,10 +110,10 @@ class Optimizer(Stateful):
             yield torch.arange(len(episodes), device=episodes.valid.device), episodes, True
             return
         order, parts = episodes.problem.argsort(stable=True), list[Tensor]()
-        if len(own := backend.own_rows(order)):
+        if len(own := backend.own_rows(order.view(-1, self.together)).flatten()):
             parts += own.split(size) if isinstance(size, int) else size(episodes, own)
         passes = max(backend.ranks.gather(len(parts))) if backend.shard else len(parts)
-        for index, rows in enumerate(parts + [order[:1]] * (passes - len(parts))):
+        for index, rows in enumerate(parts + [order[: self.together]] * (passes - len(parts))):
             yield rows, episodes.select(rows), index < len(parts)
 
     def state_dict(self) -> State:
@@ -137,6 +139,12 @@ def total_loss(terms: dict[str, Tensor]) -> Tensor:
         causes = ", ".join(f"{name} is {term.item():g}" for name, term in losses.items())
         raise NonFiniteError(f"the loss is not finite: {causes}")
     return total
+
+
+def evenly(episodes: Episodes) -> Tensor:
+    """[B, 1]: weights that make a mean over the valid steps count each episode alike."""
+    lengths = episodes.lengths[:, None]
+    return lengths.sum() / (len(lengths) * lengths)
 
 
 def observe(policy: object, played: Episodes | None) -> Metrics:

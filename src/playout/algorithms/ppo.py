@@ -123,9 +123,16 @@ class PPO(Algorithm[Episodes]):
 
 
 def clipped_objective(
-    new: Tensor, old: Tensor, sampled: Tensor | None, advantages: Tensor, clip: float
+    new: Tensor,
+    old: Tensor,
+    sampled: Tensor | None,
+    advantages: Tensor,
+    clip: float,
+    high: float | None = None,
 ) -> dict[str, Tensor]:
     """max(−A·w, −A·clip(w, 1 ± `clip`)) for w = π_new / π_old, and its diagnostics. All take log π, [B, T].
+
+    `high` replaces `clip` on the upper side.
 
     A sampler in half precision, on a server or an update behind draws from another distribution
     than π_old. Each step then counts min(π_old / π_sampled, 2) times: truncated importance sampling.
@@ -135,7 +142,7 @@ def clipped_objective(
         advantages = advantages * (old - sampled).exp().clamp(max=_LARGEST_WEIGHT)
         terms["sampler_gap"] = (old - sampled).abs()
     ratio = (new - old).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + (high or clip))
     return terms | {
         "loss/policy": torch.maximum(plain, clipped),
         "clip_fraction": (clipped > plain).float(),

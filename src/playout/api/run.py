@@ -8,24 +8,34 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import polars as pl
 from torch import nn
 
+from playout.api import trackers
 from playout.core.backend import Backend, join_ranks, limited_threads
 from playout.core.types import Policy, Setup, Task
 from playout.domains.registry import config_type, domain_of, find_domain
-from playout.errors import InputError, PlayoutError, UnavailableError, blaming_excess, describe, no_quiet_end
+from playout.errors import (
+    InputError,
+    PlayoutError,
+    UnavailableError,
+    blaming_excess,
+    brief,
+    describe,
+    no_quiet_end,
+)
 from playout.io.files import exclusive, write_text
-from playout.io.folder import RunFolder, draft_run, publish, publish_numbered
-from playout.io.settings import check_values, checked
+from playout.io.folder import RunFolder, draft_run, moved, publish, publish_numbered, stored_settings
+from playout.io.objects import is_address, was_given
+from playout.io.settings import check_values, checked, each, with_objects_of
 from playout.io.terminal import counted, logger
 from playout.parallel.ranks import ALONE, Ranks
 from playout.report.page import run_page
 from playout.report.records import read_record
 from playout.trainer.config import EvalConfig, RunConfig, RunPlayConfig, SampleConfig
-from playout.trainer.loop import fit
+from playout.trainer.loop import Callback, fit
 from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace
 from playout.trainer.results import Evaluation, Findings, write_findings
@@ -33,15 +43,24 @@ from playout.trainer.storage import copy_weights, save_state
 
 log = logger(__name__)
 
-Code = str | Sequence[str] | Callable[..., Any]
-"""MODULE:NAME for each object that a run names, or the function that makes a Gymnasium environment."""
+Code: TypeAlias = str | Sequence[Any] | Callable[..., Any]
+"""The Python code that a run names: each by a name, or as the object itself."""
 
 
-def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progress: bool = False) -> "Run":
+def train(
+    config: RunConfig,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = False,
+    callbacks: Sequence[Callback] = (),
+    log_to: Literal["wandb", "mlflow"] | None = None,
+) -> "Run":
     """Train as a domain's `config` says, into the new folder `out` (by default, a free name under `runs/`).
 
     If the settings, the task or the policy are wrong, this raises before the folder exists.
+    Each of the `callbacks` is called after every update, with its number and a dict of its metrics.
     """
+    complete = _completion(progress, callbacks, log_to)
     domain, config = domain_of(config), checked(config)
     path, ranks, recipe = None if out is None else Path(out), join_ranks(f"{config} {out}"), None
     workspace = workspace_of(domain, config, RunFolder(Path()), config.device, ranks)
@@ -57,13 +76,14 @@ def train(config: RunConfig, out: str | os.PathLike[str] | None = None, *, progr
             folder = publish_numbered(draft, domain) if path is None else publish(draft, path)
         log.info("writing the run to %s", folder.path)
         held.enter_context(exclusive(folder.path))
-        return workspace.config, folder
+        settings = moved(vars(workspace.config), draft.data.resolve(), folder.data.resolve())
+        recipe = recipe if settings == vars(workspace.config) else None  # it has read from the draft
+        return replace(config, **settings), folder
 
     with blaming_excess(vars(config)), limited_threads(config.threads), ExitStack() as held:
-        workspace.config, workspace.folder = ranks.on_leader(create)
-        with _noting_a_stop(workspace):
-            fit(recipe := recipe or workspace.untrained(), workspace, progress)
-            return _finished(workspace, recipe)
+        prepared, workspace.folder = ranks.on_leader(create)
+        workspace.config = with_objects_of(config, prepared)
+        return complete(recipe or workspace.untrained(), workspace)
 
 
 def resume(
@@ -78,6 +98,8 @@ def resume(
     progress: bool = False,
     server: Sequence[str] = (),
     max_batch_tokens: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    log_to: Literal["wandb", "mlflow"] | None = None,
 ) -> "Run":
     """Go on from a run's last checkpoint to its end, or to `steps` updates in all.
 
@@ -85,7 +107,7 @@ def resume(
     So do `workers` and `scheduler`, for a run by evolution strategies, and `server` and
     `max_batch_tokens` for a text run. A run never remembers a server or a scheduler.
     """
-    folder = RunFolder(Path(path))
+    folder, complete = RunFolder(Path(path)), _completion(progress, callbacks, log_to)
     folder.read()
     ranks = join_ranks(f"{path} {steps}")
     with ExitStack() as held:
@@ -110,9 +132,8 @@ def resume(
         )
         held.enter_context(blaming_excess(vars(config)))
         # The config may have been edited.
-        workspace.config = ranks.on_leader(
-            partial(find_domain(manifest["domain"]).prepare, config, folder.data)
-        )
+        prepare = partial(find_domain(manifest["domain"]).prepare, config, folder.data)
+        workspace.config = with_objects_of(config, ranks.on_leader(prepare))
         recipe = workspace.untrained()
         for name, digest in recipe.inputs().items():
             if manifest["inputs"].get(name) != digest:
@@ -123,9 +144,31 @@ def resume(
             log.warning(
                 "%s had %s until now, so it will draw other samples", folder.path, counted(before, "rank")
             )
-        with limited_threads(config.threads), _noting_a_stop(workspace):
-            fit(recipe, workspace, progress)
+        with limited_threads(config.threads):
+            return complete(recipe, workspace)
+
+
+def _completion(
+    progress: bool, callbacks: Sequence[Callback], log_to: Literal["wandb", "mlflow"] | None
+) -> Callable[[Recipe, Workspace], "Run"]:
+    """Checks how training is to be watched, and returns what trains a recipe to its end."""
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(
+            f"callbacks should be a list of functions of (step, metrics), found {brief(callbacks)}"
+        )
+    if log_to:
+        trackers.require_tracker(log_to)
+
+    def complete(recipe: Recipe, workspace: Workspace) -> "Run":
+        with _noting_a_stop(workspace), ExitStack() as stack:
+            told = [*callbacks]
+            if log_to and workspace.backend.ranks.leads:
+                settings = {key: str(x) for key, x in stored_settings(workspace.config).items()}
+                told.append(stack.enter_context(trackers.tracking(log_to, workspace.folder, settings)))
+            fit(recipe, workspace, progress, told)
             return _finished(workspace, recipe)
+
+    return complete
 
 
 def _placed(config: RunConfig, **where: Any) -> RunConfig:
@@ -300,7 +343,8 @@ def load(
     """Open a run, finished or not.
 
     If it names Python code, either name that again in `code` (by its new name, if it has
-    moved) or pass `trust_code=True`. A gym run needs neither to `predict` or `export`.
+    moved) or pass `trust_code=True`. Objects that `train` was given go in `code` too.
+    A gym run needs neither to `predict` or `export`.
     """
     folder = RunFolder(Path(path))
     config = stored_config(folder, code, trust_code, later=True)
@@ -328,17 +372,34 @@ def stored_config(folder: RunFolder, code: Code, trust_code: bool, *, later: boo
 
     With `later`, a run that is of use without its code is refused only when that is called for.
     """
-    config = folder.settings(config_type(folder.read()["domain"]))
-    named, given = config._code(), [code] if isinstance(code, str) or callable(code) else list(code)
-    if given and len(given) != len(named):
-        raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
-    if named and not given and not trust_code:
-        flags = " ".join(f"--code {shlex.quote(name)}" for name in named.values())
-        refusal = InputError(
-            f"{folder.path} needs the Python code {' '.join(named.values())}, and opening a run runs no code "
-            f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."
-        )
+    config: Any = folder.settings(config_type(folder.read()["domain"]))
+    fields, given = config._code(), list(code) if isinstance(code, list | tuple) else [code]
+    named = [name for names in fields.values() for name in each(names)]
+    if not given:
+        if not (refusal := _refusal(folder, named, trust_code)):
+            return config
         if later and hasattr(config, "_without_code"):
             return config._without_code(refusal)
         raise refusal
-    return replace(config, **dict(zip(named, given, strict=False)))  # type: ignore[arg-type]
+    if len(given) != len(named):
+        raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
+    for key, old in fields.items():
+        new = tuple(given.pop(0) if x in each(old) else x for x in each(getattr(config, key)))
+        config = replace(config, **{key: new if isinstance(getattr(config, key), tuple) else new[0]})
+    return checked(config)
+
+
+def _refusal(folder: RunFolder, named: Sequence[str], trust_code: bool) -> InputError | None:
+    if any(map(was_given, named)):
+        return InputError(
+            f"{folder.path} was given Python objects, which it could not store. It needs {', '.join(named)}, "
+            "in that order: pass them as code=[...], or name each with --code FILE.py:NAME."
+        )
+    if trust_code or not named:
+        return None
+    flags = " ".join(f"--code {shlex.quote(name)}" for name in named)
+    needs = "the server or code" if any(map(is_address, named)) else "the Python code"
+    return InputError(
+        f"{folder.path} needs {needs} {' '.join(named)}, and opening a run runs no code "
+        f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."
+    )

@@ -17,7 +17,8 @@ from playout.domains.mouselab.config import EnvConfig, PeopleConfig, PolicyConfi
 from playout.errors import printable
 from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RunConfig, defaults_of
 
-_FIRST = "env problems nsamples learner steps batch_size samples_per_problem learning_rate lora_rank chat out"
+_FIRST = """env problems nsamples reward learner steps batch_size samples_per_problem learning_rate beta
+lora_rank chat out"""
 _HARDWARE = "device dtype threads workers scheduler server overlap shard micro_batch max_batch_* max_memory"
 _GROUPS: dict[str, tuple[type | None, str]] = {
     "environment": (EnvConfig, ""),
@@ -26,14 +27,21 @@ _GROUPS: dict[str, tuple[type | None, str]] = {
     "parameter search": (SearchConfig, ""),
     "column": (None, "*_column *_columns"),
     "prompt and response": (None, "query_length response_length prefix suffix start_text end_text *_eos"),
-    "reward": (None, "reward_* truncate_* penalty"),
-    "learner": (LearnConfig, "batch_steps kl_* value_* whiten_* adam_* *_entropy max_grad_norm"),
+    "reward": (None, "reward_* judge_* truncate_* penalty"),
+    "conversation and tool": (
+        None,
+        "tokenizer chat_template template_date tools tool_* environment max_turns",
+    ),
+    "learner": (
+        LearnConfig,
+        "batch_steps kl_* clip_* reference value_* whiten_* adam_* *_entropy max_grad_norm",
+    ),
     "Q-learning": (QConfig, ""),
     "solution buffer": (BufferConfig, "search"),
     "evolution strategies": (ESConfig, ""),
     "validation and checkpoint": (None, "stop_at eval_every checkpoint_every select_by"),
     "speed and memory": (None, _HARDWARE),
-    "general": (None, "seed config json code trust_* allow_pickle"),
+    "general": (None, "seed config json code trust_* allow_pickle log_to"),
 }
 """A flag goes by its name, or else by the part of the config that has it, or else with the command's own."""
 _FEW = 12

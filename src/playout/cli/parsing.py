@@ -12,8 +12,8 @@ import tyro
 from tyro.conf import DisallowNone, Suppress, arg
 
 from playout.errors import InputError, printable
-from playout.io.objects import names_object
-from playout.io.settings import check_values, checked, read_config
+from playout.io.objects import is_address, names_object
+from playout.io.settings import check_values, checked, each, read_config
 from playout.parallel.ranks import ALONE, Ranks
 
 ALIASES = {
@@ -30,8 +30,19 @@ ALIASES = {
 """The names that users of TRL, transformers and Stable-Baselines3 already type."""
 
 _OUTPUTS = ("out", "picture", "tutor")
-_NAMES_OR_PATHS = ("model", "reward", "judge", "label_tokenizer", "policy", "models", "env", "priors")
-_CODE = ("task", "simulator", "code")
+_NAMES_OR_PATHS = (
+    "model",
+    "reference",
+    "tokenizer",
+    "reward",
+    "judge",
+    "label_tokenizer",
+    "policy",
+    "models",
+    "env",
+    "priors",
+)
+_CODE = ("task", "simulator", "code", "tools", "environment", "chat_template")
 _NEVER_A_NAME = (".", "/", "~", "runs/")
 
 
@@ -90,12 +101,15 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
     )
     if passes_on:
         parsed = replace(parsed[0], passed_on=parsed[1])
+    if len(rewards := _ahead(arguments).reward or ()) > 1 and hasattr(parsed, "reward_weights"):
+        parsed = replace(parsed, reward=tuple(rewards))  # tyro would add them to those of a config file
     # A config file may come with someone else's run, so the code that it names is not run on its word alone.
     for key, code in getattr(parsed, "_code", dict)().items():
-        unnamed = [x for x in ([code] if isinstance(code, str) else code) if x not in arguments]
-        if code == stored.get(key) and unnamed and not parsed.trust_code:
+        unnamed = [x for x in each(code) if x not in arguments and x in each(stored.get(key))]
+        if unnamed and not parsed.trust_code:
+            kind = "server or code" if any(map(is_address, unnamed)) else "Python code"
             raise InputError(
-                f"{path} names the Python code {' '.join(unnamed)}. "
+                f"{path} names the {kind} {' '.join(unnamed)}. "
                 "If you trust it, name it too or add --trust-code."
             )
     for key, risk in {"scheduler": "could run code here", "server": "would be sent the prompts"}.items():
@@ -115,13 +129,18 @@ def _part(parsed: Any, kind: type) -> Any:
 
 def read_ahead(command: Command, arguments: list[str]) -> tuple[Path | None, dict[str, Any]]:
     """The --config file and its settings, which are the defaults of the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", type=Path, nargs="?")
-    parser.add_argument("--learner", nargs="?")
-    found = parser.parse_known_args(arguments)[0]
+    found = _ahead(arguments)
     if found.learner and hasattr(command.config, "learner"):  # tyro would list choices, but give no reason
         check_values(command.config, {"learner": found.learner})
     return found.config, read_config(_existing(found.config), command.config) if found.config else {}
+
+
+def _ahead(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path, nargs="?")
+    parser.add_argument("--learner", nargs="?")
+    parser.add_argument("--reward", action="append", nargs="?")
+    return parser.parse_known_args(arguments)[0]
 
 
 def check_inputs(config: Any, options: Any) -> None:
@@ -136,13 +155,13 @@ def check_inputs(config: Any, options: Any) -> None:
 def _inputs(settings: dict[str, Any]) -> Iterator[tuple[str, Path]]:
     """The paths to be read. A string is one only if it cannot name a module, or a model on the hub."""
     for key, values in settings.items():
-        each = values if isinstance(values, tuple) else [values]
+        parts = values if isinstance(values, tuple) else [values]
         if key in ("policy", "models"):  # a Mouselab model joins its parts with +, and some may be code
-            each = [part for x in each for part in (x.split("+") if ":" in str(x) else [x])]
-        for value in each:
+            parts = [part for x in parts for part in (x.split("+") if ":" in str(x) else [x])]
+        for value in parts:
             if isinstance(value, Path) and key not in _OUTPUTS:
                 yield key, value
-            elif isinstance(value, str) and key in _NAMES_OR_PATHS + _CODE:
+            elif isinstance(value, str) and key in _NAMES_OR_PATHS + _CODE and not is_address(value):
                 if names_object(value):
                     if (source := value.rpartition(":")[0]).endswith(".py"):
                         yield key, Path(source)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 log = logger(__name__)
 
+LogTo = Annotated[
+    Literal["wandb", "mlflow"] | None,
+    arg(help="Also send the settings and metrics to this tracker, as its environment variables direct."),
+]
 _GAP = 4
 _DEMO = """This policy was trained to follow instructions through mazes that it cannot see.
 Its success is the share of mazes in which it reaches the goal."""
@@ -46,6 +50,7 @@ class TableOptions(Options):
 class _Train(TrustOptions):
     out: Path | None = None
     """The folder for the run. By default, a free name under runs/."""
+    log_to: LogTo = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +99,7 @@ class _Resume(_OnRun):
 
     device: str | None = None
     """A torch device. By default, the run's own."""
+    log_to: LogTo = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,14 +137,15 @@ class _Report(Options):
 def _train(config: RunConfig, options: _Train, remark: str = "") -> None:
     from playout import train
 
-    _print_run(train(config, options.out, progress=True), options, remark)
+    _print_run(train(config, options.out, progress=True, log_to=options.log_to), options, remark)
 
 
 def _resume(config: _ResumeConfig, options: _Resume) -> None:
     from playout import resume
 
-    consent: dict[str, Any] = {"code": options.code, "trust_code": options.trust_code}
-    _print_run(resume(options.run, **vars(config), device=options.device, progress=True, **consent), options)
+    passed: dict[str, Any] = {"code": options.code, "trust_code": options.trust_code}
+    passed |= {"log_to": options.log_to}
+    _print_run(resume(options.run, **vars(config), device=options.device, progress=True, **passed), options)
 
 
 def _sample(config: SampleConfig, options: _Sample) -> None:

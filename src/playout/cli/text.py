@@ -26,10 +26,10 @@ class _Sample(TableOptions, TrustOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class _Export(Options):
-    """Write a text run's policy as an ordinary Hugging Face model, with any adapters merged in."""
+    """Write a run's language model or reward model for plain transformers, with any adapters merged in."""
 
     run: Annotated[Positional[Path], arg(metavar="RUN")]
-    """A run of `playout text train`."""
+    """A run of `playout text train`, `sft`, `dpo` or `reward`."""
     trust_remote_code: bool = False
     """Run the code that comes with the model, if it has any."""
 

@@ -115,6 +115,42 @@ class FilledRollouts(Rollouts):
         return played
 
 
+@dataclass
+class Informative(Collector[Episodes]):
+    """DAPO's dynamic sampling: a group whose returns are all equal teaches nothing, so others replace it.
+
+    After `attempts` batches it makes do with the groups that it has, or else with the last batch.
+    """
+
+    source: Collector[Episodes]
+    group_size: int
+    attempts: int = 4
+    drawn: int = 0
+    """The batches that `source` has given."""
+
+    stored = ("source", "drawn")
+
+    def collect(self, step: int, rng: torch.Generator) -> Episodes:
+        parts, before = list[Episodes](), self.drawn
+        for attempt in range(self.attempts):
+            parts.append(self.source.collect(before + attempt, rng))
+            every = join(parts, [problem for part in parts for problem in part.problems])
+            rows = varied(every, self.group_size).repeat_interleave(self.group_size).nonzero()[:, 0]
+            if len(rows) >= len(parts[0]):
+                break
+        self.drawn = before + len(parts)
+        return every.select(rows[: len(parts[0])]) if len(rows) else parts[-1]
+
+    def close(self) -> None:
+        self.source.close()
+
+
+def varied(episodes: Episodes, group_size: int) -> Tensor:
+    """For each group, whether its returns differ."""
+    groups = episodes.returns.view(-1, group_size)
+    return groups.amax(1) > groups.amin(1)
+
+
 class Replayed(NamedTuple):
     fresh: list[Episodes]
     """What has just gone into the memory."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,8 +16,10 @@ def join(parts: Sequence[Episodes], problems: Batch) -> Episodes:
     """The episodes that were played on consecutive parts of `problems`, as one batch."""
     length = max(part.valid.shape[1] for part in parts)
 
-    def together(*leaves: Tensor | None, fill: bool = False) -> Tensor | None:
+    def together(*leaves: Any, fill: bool = False) -> Any:
         found = [leaf for leaf in leaves if leaf is not None]
+        if found and isinstance(found[0], list):
+            return [note for notes in found for note in notes]
         if found and found[0].ndim > 1:
             found = [
                 torch.cat([x, x.new_full((len(x), length - x.shape[1], *x.shape[2:]), fill)], 1)

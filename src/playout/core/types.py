@@ -90,6 +90,8 @@ class Episodes:
     """[B], the value of the state where a truncated episode stopped, and otherwise zero."""
     temperature: float
     """What the logits were divided by. Scoring divides by it too."""
+    _notes: list[Any] | None = None
+    """Whatever else a domain keeps of each episode, such as what tools answered."""
 
     def __len__(self) -> int:
         return len(self.actions)

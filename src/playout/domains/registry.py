@@ -29,6 +29,12 @@ KINDS = {
     "text": Kind(
         "text", "TextConfig", "text train", "tune a language model against a reward", needs=("transformers",)
     ),
+    "text-sft": Kind(
+        "text", "SFTConfig", "text sft", "tune a language model on demonstrations", "sft", ("transformers",)
+    ),
+    "text-dpo": Kind(
+        "text", "DPOConfig", "text dpo", "tune a language model on preferences", "dpo", ("transformers",)
+    ),
     "text-reward": Kind(
         "text",
         "RewardConfig",

@@ -36,6 +36,8 @@ from playout.io.version import __version__
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
 _ADDRESSES = ("scheduler", "server")
+_OWN_DATA = "RUN:data"
+"""How config.toml names the run's own `data/`, as for a model that was given in Python."""
 _RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")
 
 
@@ -60,6 +62,10 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def completions(self) -> Path:
+        return self.path / "completions.jsonl"
 
     @property
     def tensorboard(self) -> Path:
@@ -118,6 +124,7 @@ class RunFolder:
         for field in dataclasses.fields(kind):  # type: ignore[arg-type]
             if field.name not in values and field.default is dataclasses.MISSING:
                 raise InputError(f"{self.config} is damaged: it has no {field.name}")
+        values = moved(values, _OWN_DATA, self.data.resolve())
         return kind(**{key: value for key, value in values.items() if key not in _ADDRESSES})
 
     def start(self, domain: str, inputs: dict[str, str]) -> None:
@@ -130,7 +137,7 @@ class RunFolder:
         write_manifest(self.manifest, "run", fields)
 
     def store(self, config: Any) -> None:
-        write_text(self.config, to_toml(stored_settings(config)))
+        write_text(self.config, to_toml(moved(stored_settings(config), self.data.resolve(), _OWN_DATA)))
 
     def mark_running(self, config: Any, ranks: int) -> None:
         self.update(status="running", error=None, result=None, ranks=ranks if ranks > 1 else None)
@@ -145,6 +152,18 @@ class RunFolder:
 def stored_settings(config: Any) -> dict[str, Any]:
     """A run never names a server: whoever answers there later may not be trusted."""
     return {key: value for key, value in vars(config).items() if key not in _ADDRESSES}
+
+
+def moved(settings: dict[str, Any], old: Path | str, new: Path | str) -> dict[str, Any]:
+    """With each name that leads into the folder `old` leading into `new`."""
+
+    def move(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(move, value))
+        inside = isinstance(value, str) and value.startswith(f"{old}/")
+        return f"{new}{value.removeprefix(str(old))}" if inside else value
+
+    return {key: move(value) for key, value in settings.items()}
 
 
 @contextmanager

@@ -9,6 +9,30 @@ from typing import Any
 
 from playout.errors import FAILURES, InputError, describe
 
+_IN_MEMORY = "<python>"
+
+
+class Given(str):
+    """An object that a Python program gave in place of a name. A run stores only this text."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Given":
+        name = getattr(value, "__name__", type(value).__name__).strip("<>")
+        given = cls(f"{_IN_MEMORY}:{name if name.isidentifier() else 'object'}")
+        given.value = value
+        return given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the text alone, since the object may not pickle."""
+        return str, (str(self),)
+
+
+def was_given(spec: str) -> bool:
+    """Whether a stored name stands for an object that is gone with its program."""
+    return spec.startswith(f"{_IN_MEMORY}:") and not isinstance(spec, Given)
+
 
 def names_object(spec: str) -> bool:
     """Whether a name that could also be a folder or a model has the form MODULE:NAME."""
@@ -16,8 +40,21 @@ def names_object(spec: str) -> bool:
     return bool(source) and name.isidentifier()
 
 
+def is_address(spec: str) -> bool:
+    return spec.startswith(("http://", "https://"))
+
+
+def needs_consent(spec: str) -> bool:
+    """Whether using it would run code, or send texts and a key to a server."""
+    return names_object(spec) or is_address(spec)
+
+
 def import_object(spec: str) -> Any:
     """Import `package.module:name` (the current folder is searched too) or `path/to/file.py:name`."""
+    if isinstance(spec, Given):
+        return spec.value
+    if was_given(spec):
+        raise InputError(f"{spec} is an object of another process; for workers, name it as FILE.py:NAME")
     if not names_object(spec):
         raise InputError(f"expected MODULE:NAME or FILE.py:NAME, found {spec!r}")
     source, _, name = spec.rpartition(":")

@@ -3,18 +3,20 @@
 import dataclasses
 import difflib
 import json
+import os
 import re
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from annotated_types import Ge, Gt, Interval
 
 from playout.errors import InputError, brief
 from playout.io import limits
 from playout.io.files import check_format
+from playout.io.objects import Given
 from playout.io.text import read_settings
 from playout.io.version import FORMATS
 
@@ -25,6 +27,12 @@ NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
 
 C = TypeVar("C")
+_TAKES_OBJECTS = object()
+if TYPE_CHECKING:
+    OrObject: TypeAlias = C | Any
+else:
+    OrObject = Annotated[C, _TAKES_OBJECTS]
+    """From Python, the thing itself may stand in place of its name. It is checked by whoever uses it."""
 
 _TOML_TEXT = re.compile(
     r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
@@ -49,6 +57,9 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
             close = difflib.get_close_matches(key, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
             raise InputError(f"{where}unknown setting {brief(key)}; {hint}")
+        if source is None and (given := _with_objects(value, hints[key])) is not None:
+            checked[key] = given
+            continue
         try:
             # By way of JSON, strict mode takes a string for a path and 1 for 1.0, but not "1" for 1.
             as_json = json.dumps(value, default=_plain)
@@ -66,6 +77,40 @@ def check_values(kind: type, values: Mapping[str, Any], source: Path | None = No
         if key in limits.SETTINGS and (checked[key] or 0) > (most := limits.SETTINGS[key]):
             raise InputError(f"{where}{key} should be at most {most:,}, found {brief(value)}")
     return checked
+
+
+def _with_objects(value: Any, hint: Any) -> Any:
+    """`value` with each object in it `Given`, or None if it has none or may have none."""
+    if _TAKES_OBJECTS not in getattr(hint, "__metadata__", ()):
+        return None
+    several = isinstance(value, list | tuple) and tuple[str, ...] in typing.get_args(hint.__origin__)
+    items = [
+        os.fspath(x)
+        if isinstance(x, os.PathLike)
+        else x
+        if isinstance(x, str | float | int | None)
+        else Given.of(x)
+        for x in (value if several else [value])
+    ]
+    if not any(isinstance(x, Given) for x in items):
+        return None
+    return tuple(items) if several else items[0]
+
+
+def with_objects_of(own: C, config: C) -> C:
+    """`config`, which another process made of its equal of `own`, with this one's `Given` objects again."""
+
+    def mend(mine: Any, found: Any) -> Any:
+        if type(mine) is type(found) is tuple and len(mine) == len(found):
+            return tuple(map(mend, mine, found))
+        return mine if isinstance(mine, Given) and mine == found else found
+
+    return type(config)(**{key: mend(getattr(own, key), found) for key, found in vars(config).items()})
+
+
+def each(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The names in a setting that may have none, one or several."""
+    return (value,) if isinstance(value, str) else tuple(value or ())
 
 
 def _plain(value: Any) -> Any:

@@ -14,6 +14,7 @@ FORMATS = {
     "findings": 1,
     "shards": 1,
     "table": 1,
+    "completions": 1,
     "auxiliary": 1,
     "environment": 1,
     "weights": 1,

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from distributed.client import ClosedClientError
 
 from playout.errors import InputError, PlayoutError
 from playout.io.folder import RunFolder
-from playout.io.objects import names_object
+from playout.io.objects import Given, names_object
 from playout.io.terminal import logger
 from playout.io.version import __version__
 
@@ -194,31 +194,50 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, RunFolder):
             return _folder, (_Parcel.of(thing.path),)
         if is_dataclass(thing) and not isinstance(thing, type) and hasattr(thing, "_files"):
-            local = {key: found for key in thing._files() if (found := _local(getattr(thing, key)))}
-            return _config, (type(thing), vars(thing), local)
+            local = {key: _local(getattr(thing, key)) for key in thing._files()}
+            return _config, (type(thing), vars(thing) | local)
         if hasattr(type(thing), "_reduce_for_cluster"):
             return thing._reduce_for_cluster()
         return super().reducer_override(thing)
 
 
-def _local(value: str | Path | None) -> tuple[_Parcel, str] | None:
-    """The file or folder that a setting names, if it is one here, and what follows its path."""
-    if value and Path(value).exists():
-        return _Parcel.of(Path(value)), ""
+def _local(value: Any) -> Any:
+    """A setting, with a `_Sent` for each file or folder that it names here."""
+    if isinstance(value, tuple):
+        return tuple(map(_local, value))
+    if isinstance(value, Given) or not value:
+        return value
+    if Path(value).exists():
+        return _Sent(_Parcel.of(Path(value)), "", type(value))
     if isinstance(value, str) and names_object(value):
         source, _, name = value.rpartition(":")
         if (file := Path(source.removesuffix(".py") + ".py")).is_file():
-            return _Parcel.of(file), f":{name}"
-    return None
+            return _Sent(_Parcel.of(file), f":{name}", str)
+    return value
+
+
+@dataclass
+class _Sent:
+    """It is unpickled as the name of the parcel's new place, followed by the `rest`."""
+
+    parcel: _Parcel
+    rest: str
+    kind: type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.parcel, self.rest, self.kind)
+
+
+def _arrived(parcel: _Parcel, rest: str, kind: type) -> Any:
+    return kind(f"{parcel.unpack()}{rest}")
 
 
 def _folder(parcel: _Parcel) -> RunFolder:
     return RunFolder(parcel.unpack())
 
 
-def _config(kind: type, values: dict[str, Any], local: dict[str, tuple[_Parcel, str]]) -> Any:
-    moved = {key: type(values[key])(f"{parcel.unpack()}{rest}") for key, (parcel, rest) in local.items()}
-    return replace(kind(**values), **moved)
+def _config(kind: type, values: dict[str, Any]) -> Any:
+    return kind(**values)
 
 
 def pack(thing: object) -> bytes:

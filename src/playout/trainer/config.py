@@ -7,6 +7,7 @@ A command's config inherits the parts that it needs, and a part inherits nothing
 free of torch, so that `--help` answers at once.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -15,7 +16,7 @@ from annotated_types import Interval
 from tyro.conf import UseAppendAction, arg
 
 from playout.errors import InputError, require_extra
-from playout.io.objects import names_object
+from playout.io.objects import needs_consent
 from playout.io.settings import Count, Fraction, Natural, NonNegative, Positive
 
 C = TypeVar("C")
@@ -119,7 +120,7 @@ ES_LEARNER: Learners = {"es": ES_DEFAULTS | {"population_batch": 32}}
 
 _FAMILIES = {
     "ppo": ("ppo",),
-    "groups": ("rloo", "grpo"),
+    "groups": ("rloo", "grpo", "dr-grpo", "dapo", "gspo"),
     "values": Q_LEARNERS,
     "buffers": BUFFER_LEARNERS,
     "es": ("es",),
@@ -158,8 +159,8 @@ class RunConfig:
         """The domain's own, which replace its learner's."""
         return {}
 
-    def _code(self) -> dict[str, str]:
-        """The fields whose values name Python code to import."""
+    def _code(self) -> Mapping[str, str | tuple[str, ...]]:
+        """By field, the values that name Python code to import, or an address that texts are sent to."""
         return {}
 
     @classmethod
@@ -319,12 +320,12 @@ class SampleConfig(_OnRun, PlayConfig):
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(_OnRun, PlayConfig):
     judge: str | None = None
-    """A second opinion: a reward run, a Hugging Face classifier or MODULE:NAME (text)."""
+    """A second opinion, named as a reward is (text)."""
 
     _rules: ClassVar[dict[str, str]] = {"temperature": "greedy, or for text the temperature of training"}
 
     def _code(self) -> dict[str, str]:
-        return {"judge": self.judge} if self.judge and names_object(self.judge) else {}
+        return {"judge": self.judge} if self.judge and needs_consent(self.judge) else {}
 
 
 RunPlayConfig = SampleConfig | EvalConfig
@@ -367,7 +368,7 @@ def _check(settings: dict[str, Any], learner: str) -> None:
     get = settings.get
     if get("kl_target") is not None and not get("kl_coef"):
         raise InputError("kl_target steers kl_coef, which should therefore start above 0")
-    if learner in ("rloo", "grpo") and settings["samples_per_problem"] < 2:
+    if learner in _FAMILIES["groups"] and settings["samples_per_problem"] < 2:
         raise InputError(
             f"{learner} compares episodes of one problem, so samples_per_problem should be 2 or more; "
             f"found {settings['samples_per_problem']}"

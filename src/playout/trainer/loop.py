@@ -6,6 +6,7 @@ from one does exactly what an unbroken run would have done.
 """
 
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +32,9 @@ from playout.trainer.storage import (
 
 log = logger(__name__)
 
+Callback = Callable[[int, Metrics], object]
+"""The leader calls it with each update's number and metrics. An earlier stage's names start with its own."""
+
 
 @dataclass
 class Progress:
@@ -50,20 +54,33 @@ class Progress:
         )
 
 
-def fit(recipe: Recipe, workspace: Workspace, show_progress: bool = False) -> None:
+def fit(
+    recipe: Recipe, workspace: Workspace, show_progress: bool = False, callbacks: Sequence[Callback] = ()
+) -> None:
     """Train each stage in turn, from wherever the run's folder says that it stands."""
     ranks = workspace.backend.ranks
+
+    def tell(prefix: str, step: int, metrics: Metrics) -> None:
+        for callback in callbacks:
+            callback(step, {prefix + name: value for name, value in metrics.items()})
+
     for stage in recipe.stages[:-1]:
         folder = workspace.folder.phase(stage.name)
         if ranks.on_leader(partial(_is_finished, folder, stage.name)):
             load_selected(stage.module, folder)
         else:
-            fit_stage(stage, folder, workspace, show_progress)
+            fit_stage(stage, folder, workspace, show_progress, partial(tell, f"{stage.name}/"))
             ranks.on_leader(partial(folder.update, status="finished"))
-    fit_stage(recipe.stages[-1], workspace.folder, workspace, show_progress)
+    fit_stage(recipe.stages[-1], workspace.folder, workspace, show_progress, partial(tell, ""))
 
 
-def fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progress: bool) -> None:
+def fit_stage(
+    stage: Stage,
+    folder: RunFolder,
+    workspace: Workspace,
+    show_progress: bool,
+    tell: Callback = lambda *_: None,
+) -> None:
     """Ctrl-C lets the update in hand finish, saves a checkpoint, and then raises KeyboardInterrupt."""
     schedule, backend, ranks = stage.schedule, workspace.backend, workspace.backend.ranks
     assert schedule.steps is not None, "the config is resolved"
@@ -71,7 +88,8 @@ def fit_stage(stage: Stage, folder: RunFolder, workspace: Workspace, show_progre
     def record(metrics: Metrics) -> None:
         now.seconds = time.monotonic() - started
         if history:
-            history.write(now.step, {"seconds": round(now.seconds, 3), **metrics})
+            history.write(now.step, metrics := {"seconds": round(now.seconds, 3), **metrics})
+            tell(now.step, metrics)
 
     def checkpoint() -> None:
         check_weights(stage.module)

@@ -200,7 +200,7 @@ def test_bad_input(served, model, mock, cli):
 
 def test_serve_becomes_the_vllm_on_the_path(tune, model, cli, monkeypatch):
     tune(steps=1)
-    assert f"tuning began with: {model}" in cli("text", "serve", "run", status=2).err
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: Path("cache"))
     monkeypatch.setenv("PATH", os.fspath(Path.cwd()))
     assert cli("text", "serve", model, status=2).err.startswith("error: there is no `vllm` on the PATH")
 
@@ -209,3 +209,10 @@ def test_serve_becomes_the_vllm_on_the_path(tune, model, cli, monkeypatch):
     said = Forked("text", "serve", "a/b", "-tp", 2, "--lora-rank", 12, "--enforce-eager").wait(7).out
     assert said.startswith("1 1 serve a/b --host 127.0.0.1 --port 8000 ")
     assert said.endswith(" --enable-lora --max-lora-rank 16 -tp 2 --enforce-eager\n")
+
+    started = []
+    monkeypatch.setattr(os, "execve", lambda program, command, variables: started.append(command[2]))
+    for name in ("run", "run/policy"):
+        cli("text", "serve", name)
+    assert started == [str(merged) for merged in Path("cache").iterdir()] * 2
+    assert Path(started[0], "model.safetensors").exists()

@@ -150,7 +150,7 @@ def test_what_counts_as_degenerate(response, tokens, expected):
 
 @pytest.mark.parametrize(
     ("fault", "rank", "message"),
-    [("raise", 8, "raised ZeroDivisionError.*"), ("NaN", 0, "returned nan"), ("null", 8, "returned None")],
+    [("raise", 8, "raised ZeroDivisionError.*"), ("NaN", 0, "returned nan")],
 )
 def test_a_failing_reward_names_its_sample_and_the_run_resumes_to_the_same_state(
     tune, monkeypatch, fault, rank, message

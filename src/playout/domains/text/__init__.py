@@ -1,16 +1,26 @@
-"""Hugging Face language models: reward models from labels, tuning against a reward, and sampling."""
+"""Hugging Face language models: SFT, DPO, reward models, tuning against rewards, and sampling."""
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from playout.domains.text.config import RewardConfig, TextConfig, TextSampleConfig
+from playout.domains.text.config import DPOConfig, RewardConfig, SFTConfig, TextConfig, TextSampleConfig
 from playout.errors import InputError, blaming_excess, require_extra
 
 if TYPE_CHECKING:
     import polars as pl
 
-__all__ = ["RewardConfig", "TextConfig", "TextSampleConfig", "export", "sample", "score"]
+__all__ = [
+    "DPOConfig",
+    "RewardConfig",
+    "SFTConfig",
+    "TextConfig",
+    "TextSampleConfig",
+    "export",
+    "sample",
+    "score",
+]
 
 
 def sample(config: TextSampleConfig) -> "pl.DataFrame":
@@ -24,11 +34,16 @@ def sample(config: TextSampleConfig) -> "pl.DataFrame":
 def export(
     run: str | os.PathLike[str], out: str | os.PathLike[str], *, trust_remote_code: bool = False
 ) -> None:
-    """Write a text run's policy to the new folder `out` as an ordinary model, with any adapters merged in."""
+    """Write a run's language model or reward model to the new folder `out`, for plain transformers."""
     require_extra("transformers", "text")
+    from playout.domains.text.reward_model import RewardModel
     from playout.domains.text.tuned import export_merged
+    from playout.io.folder import RunFolder
 
-    export_merged(run, out, trust_remote_code)
+    if (folder := RunFolder(Path(run))).read()["domain"] == "text-reward":
+        RewardModel.from_run(folder, trust_remote_code).export(Path(out))
+    else:
+        export_merged(os.fspath(run), Path(out), trust_remote_code)
 
 
 def score(

@@ -1,5 +1,6 @@
-"""A tuned model beside its reference model: in validation, and in the result of a run."""
+"""A tuned model beside the initial one: in validation, and in the result of a run."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Setup
+from playout.domains.text.config import TextConfig
+from playout.domains.text.dialogue import Dialogue
 from playout.domains.text.queries import Query
-from playout.domains.text.rewards import ClassifierReward, RewardFunction, TextReward, load_reward
+from playout.domains.text.reward_functions import RewardFunction
+from playout.domains.text.rewards import ClassifierReward, TextReward
 from playout.domains.text.server_check import check_player
 from playout.domains.text.server_sampler import ServerSampler
-from playout.domains.text.task import written
+from playout.domains.text.task import notes, written
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig
 from playout.trainer.play import Player
@@ -28,18 +32,17 @@ _FEWEST_DEV_EPISODES = 32
 
 @dataclass
 class Comparison:
+    config: TextConfig
     tuned: TunedModel
     workspace: Workspace
     setup: Setup
     reward: TextReward
     read: Callable[[Path, str | None], list[Query]]
     """Takes a file of prompts, and its column if one is named."""
+    dialogue: Dialogue
 
     def __post_init__(self) -> None:
-        self.config = self.tuned.config
-        self.choose = Sample(self.config.temperature or 1.0)
-        device, timeout = self.workspace.backend.device, self.config.reward_timeout
-        self._judge = cache(partial(load_reward, device=device, timeout=timeout))
+        self.choose, self._judge = Sample(self.config.temperature or 1.0), cache(self.reward.load)
         self.servers = cache(partial(ServerSampler, tuned=self.tuned))
 
     def validate(self) -> Evaluation:
@@ -48,7 +51,8 @@ class Comparison:
         KL up to a target is free: β was steered to allow it, perhaps to far below where it began.
         """
         reference, workspace, urls = self.tuned.reference, self.workspace, self.config.server
-        rollout = self.servers(urls, workspace.backend)() if urls else self.tuned.sampler()
+        servers = self.servers(urls, workspace.backend) if urls else None
+        rollout = self.dialogue.around(servers or self.tuned.sampler, servers)()
         if urls:  # then it is `rollout` that shares the work among the ranks
             workspace = replace(workspace, backend=workspace.backend.alone())
         setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
@@ -65,23 +69,26 @@ class Comparison:
         return replace(found, mean_return=found.mean_return - cost, ci95=interval, metrics=metrics)
 
     def samples(self, request: EvalConfig) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """Of the tuned model, and of the reference. That gets one attempt, so best-of-N counts as gain."""
+        """Of the tuned model, and of the initial one. That gets one attempt, so best-of-N counts as gain."""
         request = self._bounded(request)
         return self.player(request).table(), self.player(replace(request, best_of=1), initial=True).table()
 
     def player(self, request: RunPlayConfig, initial: bool = False) -> Player:
-        setup = replace(self.setup, policy=self.tuned.reference) if initial else self.setup
+        setup = replace(self.setup, policy=self.tuned.initial) if initial else self.setup
         setup = replace(setup, read=lambda path: self.read(path, request.prompt_column))
         if isinstance(request, EvalConfig):
             judge = self._judge(request.judge) if request.judge else None
             setup = replace(setup, columns=partial(self._measures, initial, judge))
         player = self.workspace.player(setup, self._bounded(request), self.choose, initial=initial)
+        servers = None
         if urls := request.server or self.config.server:
             servers = self.servers(urls, player.backend)
             if not initial and (request.server or not servers.checked):
-                check_player(servers, self.tuned.reference, player)
-            return servers.serving(player, untuned=initial)
-        return replace(player, sampler=self.tuned.reference_sampler if initial else self.tuned.sampler)
+                check_player(servers, self.tuned.initial, player)
+            servers.serving(player, untuned=initial)
+        sampler = player.sampler or (self.tuned.initial_sampler if initial else self.tuned.sampler)
+        player.sampler = self.dialogue.around(sampler, servers)
+        return player
 
     def _measures(
         self, initial: bool, judge: RewardFunction | None, episodes: Episodes
@@ -89,16 +96,16 @@ class Comparison:
         columns = self.reward.texts.columns(episodes)
         kl, surprise = self._divergence(episodes, initial)
         figures = {"kl": kl, "surprise": surprise}
+        columns["noted"] = [json.dumps(note.named) for note in notes(episodes)]
+        if self.reward.texts.task.stop_tokens:
+            figures["cut_off"] = self.reward.texts.task.cut_off(episodes)
         if self.reward.token is not None:
             columns["penalized"] = self.reward.penalized(episodes)
-        elif (
-            isinstance(own := self.reward.function, ClassifierReward)
-            and own.has_classes
-            and self.config.reward_scale
-        ):
+        if (own := self.reward.classifier) and self.config.reward_scale:
             figures["probability"] = own.probabilities(episodes.returns / self.config.reward_scale)
         if judge is not None:
-            figures["judge"] = judge([query.prompt for query, _ in written(episodes)], columns["response"])
+            prompts = [query.prompt for query, _ in written(episodes)]
+            figures["judge"] = judge(prompts, self.reward.responses(episodes))
             if isinstance(judge, ClassifierReward) and judge.has_classes:
                 figures["judge_probability"] = judge.probabilities(figures["judge"])
         return columns | {name: values.tolist() for name, values in figures.items()}
@@ -108,8 +115,9 @@ class Comparison:
         played = episodes.logprobs
         if not played.any():
             episodes = replace(episodes, temperature=1.0)
-            played = (self.tuned.reference if initial else self.tuned.policy).logprobs(episodes)
-        reference = played if initial else self.tuned.reference.logprobs(episodes)
+            played = (self.tuned.initial if initial else self.tuned.policy).logprobs(episodes)
+        own = initial and not self.config.reference
+        reference = played if own else self.tuned.reference.logprobs(episodes)
         return (played - reference).sum(1), -reference.sum(1)
 
     def _bounded(self, config: P) -> P:

@@ -2,7 +2,24 @@
 
 from typing import Any
 
-_TASK = {"response_length": 24, "temperature": 1.0, "truncate_after": 0, "penalty": -1.0}
+from playout.trainer.config import POLICY_LEARNERS, Learners
+
+_GROUP = POLICY_LEARNERS["grpo"]
+LEARNERS: Learners = POLICY_LEARNERS | {
+    "ppo": POLICY_LEARNERS["ppo"] | {"value_weight": 0.1, "value_clip": 0.2, "whiten_rewards": True},
+    "dapo": _GROUP | {"clip_high": 0.28},
+    "dr-grpo": _GROUP,
+    "gspo": _GROUP | {"clip": 3e-4, "clip_high": 4e-4},
+}
+
+_PLAIN, _REPLY = 24, 256
+_TASK = {
+    "response_length": _PLAIN,
+    "stop_at_eos": False,
+    "temperature": 1.0,
+    "truncate_after": 0,
+    "penalty": -1.0,
+}
 _SUMMARY = {"query_length": 500, "response_length": 75, "suffix": "\n\nTL;DR:"}
 _SUMMARY |= {"truncate_text": "\n", "truncate_after": 55}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -27,9 +44,13 @@ _ORIGINAL: dict[str | None, dict[str, Any]] = {
 """PPO on all the weights follows Ziegler et al. 2019 (arXiv 1909.08593), for each of their tasks."""
 
 _STEERED = {"kl_coef": 0.1, "kl_target": 8.0, "kl_horizon": 100, "learning_rate": 2e-3, "steps": 150}
+_FREE = {"batch_size": 4, "samples_per_problem": 8, "max_grad_norm": 1.0, "kl_coef": 0.0, "kl_target": None}
+_FREE |= {"learning_rate": 5e-4}
 _SHORT: dict[str, dict[str, Any]] = {
     "rloo": {"batch_size": 4, "samples_per_problem": 4, "max_grad_norm": 1.0},
     "grpo": {"batch_size": 4, "samples_per_problem": 4, "max_grad_norm": 1.0},
+    # Their papers have no KL penalty.
+    **dict.fromkeys(["dapo", "dr-grpo", "gspo"], _FREE),
     # The value head's gradient would take up the whole of a clipped norm, and starve the adapters.
     "ppo": {"batch_size": 16, "epochs": 2, "max_grad_norm": 0.0},
 }
@@ -52,3 +73,9 @@ def text_defaults(config: Any) -> dict[str, Any]:
     if config.kl_coef is not None:  # a cost that is given stays fixed, unless a target is given too
         defaults.pop("kl_target", None)
     return defaults
+
+
+def response_defaults(conversations: bool, context: int | None) -> dict[str, Any]:
+    """A reply ends with its turn, and leaves half the model's room to the prompt."""
+    length = min(_REPLY, (context or 2 * _REPLY) // 2) if conversations else _PLAIN
+    return {"response_length": length, "stop_at_eos": conversations}

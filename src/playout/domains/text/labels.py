@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import polars as pl
 
-from playout.domains.text.chat import Text, as_messages, plain, read_texts
+from playout.domains.text.chat import Text, as_messages, plain, read_options, read_texts
 from playout.domains.text.prompts import prompt_column, say_columns
 from playout.domains.text.queries import decode
 from playout.errors import InputError, brief
@@ -29,8 +29,15 @@ _IDS = re.compile(r"\[[\d\s,-]*\]")
 
 class Label(NamedTuple):
     prompt: Text
-    responses: tuple[str, ...]
+    responses: tuple[Text, ...]
+    """Messages only where they are more than one text, as with calls of tools."""
     value: float
+    columns: Mapping[str, Any] = {}
+    """Any tools and keywords for a chat template."""
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(map(plain, self.responses))
 
 
 class Labels(NamedTuple):
@@ -57,7 +64,8 @@ def read_labels(
         say_columns(
             table, prompt, {*reader.read, "chosen" if "chosen" in table else labels.kind}, chosen=bool(column)
         )
-    return labels
+    rows = zip(labels.rows, read_options(table), strict=True)
+    return Labels(labels.kind, [label._replace(columns=columns) for label, columns in rows])
 
 
 def _labels(reader: "_Reader") -> Labels:
@@ -86,9 +94,10 @@ def write_labels(path: Path, labels: Labels) -> None:
             "query": label.prompt,
             **dict(zip(names, label.responses, strict=True)),
             labels.kind: label.value,
+            **label.columns,
         }
 
-    write_text(path, "".join(json.dumps(row(label)) + "\n" for label in labels.rows))
+    write_text(path, "".join(json.dumps(row(label), default=str) + "\n" for label in labels.rows))
 
 
 class _Reader:
@@ -109,7 +118,7 @@ class _Reader:
         return [numbered.get(n) or self.table.find(f"sample{n}") for n in range(max(len(numbered), 2))]
 
     def scalars(self, name: str, columns: Sequence[str]) -> list[Label]:
-        responses = zip(*(map(plain, self._texts(column)) for column in columns), strict=True)
+        responses = zip(*(map(simplest, self._texts(column)) for column in columns), strict=True)
         return [Label(*row) for row in zip(self.prompts, responses, self.table.numbers(name), strict=True)]
 
     def choices(self) -> list[Label]:
@@ -124,7 +133,7 @@ class _Reader:
                 raise self.table.error(row, f"{gaps[0]} is missing")
             if not 0 <= best < count:
                 raise self.table.error(row, f"best should be from 0 to {count - 1}, found {best}")
-            labels.append(Label(prompt, tuple(plain(column[row]) for column in columns[:count]), best))
+            labels.append(Label(prompt, tuple(simplest(column[row]) for column in columns[:count]), best))
         return labels
 
     def pairs(self) -> list[Label]:
@@ -166,6 +175,11 @@ class _Reader:
         return len(cells) > 0 and all(_IDS.fullmatch(cell) for cell in cells)
 
 
+def simplest(response: Text) -> Text:
+    """A lone message with nothing but a content is that text."""
+    return plain(response) if isinstance(response, list) and [*map(len, response)] == [2] else response
+
+
 def _pair(prompt: Text, chosen: Text, rejected: Text) -> Label:
     """With no prompt, it is what the two have in common at their start: whole words, or whole messages."""
     if isinstance(chosen, str) and isinstance(rejected, str):
@@ -179,4 +193,4 @@ def _pair(prompt: Text, chosen: Text, rejected: Text) -> Label:
     given, common = as_messages(prompt) if prompt else [], as_messages(chosen[:shared])
     # Some data sets give the prompt both in its own column and at the start of each conversation.
     opening = (common if all(message in common for message in given) else given + common) or ""
-    return Label(opening, (plain(chosen[shared:]), plain(rejected[shared:])), 0)
+    return Label(opening, (simplest(chosen[shared:]), simplest(rejected[shared:])), 0)

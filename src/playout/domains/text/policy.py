@@ -18,6 +18,7 @@ from playout.domains.text.memory import token_budget
 from playout.domains.text.network import Group, Padded
 from playout.domains.text.probe import probe
 from playout.domains.text.queries import Query
+from playout.domains.text.task import notes
 from playout.errors import out_of_memory
 
 
@@ -36,8 +37,13 @@ class _Size(NamedTuple):
 
 
 def _sizes(episodes: Episodes) -> list[_Size]:
-    rows = zip(episodes.problem.tolist(), episodes.lengths.tolist(), strict=True)
-    return [_Size(problem, len(episodes.problems[problem].tokens), length - 1) for problem, length in rows]
+    rows = zip(episodes.problem.tolist(), episodes.lengths.tolist(), notes(episodes), strict=True)
+    return [
+        _Size(
+            problem, len(episodes.problems[problem].tokens), length - 1 + sum(map(len, note.shown.values()))
+        )
+        for problem, length, note in rows
+    ]
 
 
 class LanguagePolicy(nn.Module):
@@ -87,14 +93,22 @@ class LanguagePolicy(nn.Module):
 
     def score(self, episodes: Episodes) -> Scores:
         """More than `max_tokens` are scored with activation checkpointing."""
-        rows = zip(episodes.problem.tolist(), sequences(episodes), strict=True)
+        texts, wanted, count = [], list[int](), 0
+        for note, actions in zip(notes(episodes), sequences(episodes), strict=True):
+            text, places = note.spliced(actions)
+            texts.append(text[:-1])
+            wanted += [count + place for place in places]
+            count += len(text)
         groups = [
-            Group(episodes.problems[problem].tokens, [[*response[:-1]] for _, response in group])
-            for problem, group in groupby(rows, lambda row: row[0])
+            Group(episodes.problems[problem].tokens, [text for _, text in group])
+            for problem, group in groupby(
+                zip(episodes.problem.tolist(), texts, strict=True), lambda row: row[0]
+            )
         ]
         network, too_large = self.network, self._cost(_sizes(episodes)) > self.max_tokens
         with network.precision(), checkpointing(too_large and torch.is_grad_enabled()):
             states, tokens = network.states(groups), episodes.flatten(episodes.actions)
+            states = states if len(wanted) == count else states[tokens.new_tensor(wanted)]
             logprobs, entropy = network.head.score(
                 states, tokens, episodes.temperature, self.entropy_gradient
             )
@@ -109,11 +123,14 @@ class LanguagePolicy(nn.Module):
         parts = self.micro_batches(episodes, torch.arange(len(episodes), device=episodes.valid.device))
         return torch.cat([self.score(episodes.select(rows)).logprobs for rows in parts])
 
-    def micro_batches(self, episodes: Episodes, rows: Tensor) -> list[Tensor]:
-        """Cut `rows` into runs within `max_rows` and `max_tokens`. A group is cut only if it is too large."""
+    def micro_batches(self, episodes: Episodes, rows: Tensor, whole: bool = False) -> list[Tensor]:
+        """Cut `rows` into runs within `max_rows` and `max_tokens`.
+
+        A group is cut only if it is too large, and not even then if it must stay `whole`.
+        """
         sizes, batches = _sizes(episodes), [list[_Size]()]
         for _, group in groupby((sizes[row] for row in rows.tolist()), lambda size: size.problem):
-            for run in self._runs([*group]):
+            for run in [[*group]] if whole else self._runs([*group]):
                 if batches[-1] and not self._fits(batches[-1] + run):
                     batches.append([])
                 batches[-1] += run

@@ -3,12 +3,13 @@
 import io
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
-from playout.domains.text.chat import Text, read_texts
+from playout.domains.text.chat import OPTIONS, Text, plain, read_options, read_texts
 from playout.errors import InputError, brief
 from playout.io.files import write_text
 from playout.io.json_text import first_keys
@@ -22,10 +23,13 @@ _COLUMNS = ("prompt", "query", "text", "messages")
 QUESTIONS = ("question", "instruction", "problem")  # unless they only number the rows
 
 
-class Prompt(NamedTuple):
+@dataclass(frozen=True)
+class Prompt:
     text: Text
     columns: dict[str, Any]
-    """The rest of its row, which a reward function may read."""
+    """The rest of its row, which a reward function and a chat template may read."""
+    place: str = field(default="a prompt", compare=False)
+    """Where it stands, for messages."""
 
 
 def read_prompts(
@@ -43,12 +47,16 @@ def read_prompts(
     if keys:
         said = f"each whole line is a prompt, though the first is JSON with the keys {brief(keys)}"
         log.warning("%s: %s. To take one of them, give --prompt-column.", path, said)
-    prompts = [Prompt(line, {}) for line in lines if line.strip()]
+    prompts = [Prompt(line, {}, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
     if not prompts:
         raise InputError(f"{path} has no prompts; expected one on each line")
     if len(prompts) < len(lines):
         log.warning("%s: blank lines skipped: %d", path, len(lines) - len(prompts))
     return prompts
+
+
+def has_conversations(prompts: Sequence[Prompt]) -> bool:
+    return any(isinstance(prompt.text, list) for prompt in prompts)
 
 
 def prompt_column(table: Table, given: str | None, usual: Sequence[str]) -> str | None:
@@ -66,7 +74,7 @@ def _is_numbered(table: Table, name: str) -> bool:
 
 def say_columns(table: Table, prompt: str | None, read: Collection[str] = (), *, chosen: bool) -> None:
     """It is a warning if a column that is left out may be the prompts, unless the user has `chosen`."""
-    unused = [name for name in table.frame.columns if name != prompt and name not in read]
+    unused = [name for name in table.frame.columns if name not in (prompt, *read, *OPTIONS)]
     said = (
         f"the prompts are in the column {brief(table.headers[prompt])}" if prompt else "no column has prompts"
     )
@@ -97,9 +105,18 @@ def _from_table(path: Path, column: str | None, usual: list[str], quiet: bool) -
     others = {other: table.as_saved(other) for other in names if other != name}
     if "prompt" in others:  # a run's own copy has the prompts under that name
         others["input_prompt"] = others.pop("prompt")
+    if name not in ("prompt", "query") and any(map(_is_answered, texts)):  # there, it would be a prefill
+        answers = [plain(text[-1:]) if _is_answered(text) else None for text in texts]
+        others["assistant_answer" if "answer" in others else "answer"] = answers
+        texts = [text[:-1] if _is_answered(text) else text for text in texts]
     return [
-        Prompt(text, {key: cells[row] for key, cells in others.items()}) for row, text in enumerate(texts)
+        Prompt(text, {key: cells[row] for key, cells in others.items()} | options, table.place(row))
+        for row, (text, options) in enumerate(zip(texts, read_options(table), strict=True))
     ]
+
+
+def _is_answered(text: Text) -> bool:
+    return isinstance(text, list) and len(text) > 1 and text[-1]["role"] == "assistant"
 
 
 def write_prompts(path: Path, prompts: Sequence[Prompt]) -> None:

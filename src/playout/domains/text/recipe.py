@@ -1,36 +1,36 @@
 """`playout text train`: tune a language model against a reward, on prompts that the run splits and keeps."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from playout.algorithms.ppo import KLPenalty
 from playout.core.backend import Backend
 from playout.core.batch import fingerprint
+from playout.core.collectors import Informative
 from playout.core.types import Collector, Episodes, Setup
 from playout.domains.text import findings, metrics
 from playout.domains.text.chat import plain
 from playout.domains.text.comparison import Comparison
 from playout.domains.text.config import TextConfig
-from playout.domains.text.models import Pretrained, context_length, lasting, weights_hash
-from playout.domains.text.prompts import read_prompts, write_prompts
+from playout.domains.text.defaults import response_defaults
+from playout.domains.text.dialogue import Dialogue
+from playout.domains.text.inputs import as_file, is_model, lasting, pinned
+from playout.domains.text.journal import Journal
+from playout.domains.text.models import context_length
+from playout.domains.text.prompts import Prompt, has_conversations, read_prompts, write_prompts
 from playout.domains.text.queries import Query
-from playout.domains.text.rewards import PythonReward, TextReward, load_reward
+from playout.domains.text.rewards import TextReward
 from playout.domains.text.server_check import check_servers
 from playout.domains.text.server_rollouts import ServerRollouts
 from playout.domains.text.server_sampler import ServerSampler
 from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Detokenizer
-from playout.domains.text.tuned import TunedModel, prompt_format
+from playout.domains.text.tools import Tools
+from playout.domains.text.tuned import TunedModel, prompt_format, source_of
 from playout.errors import InputError
-from playout.io.terminal import logger
-from playout.trainer.config import (
-    EvalConfig,
-    resolved,
-)
+from playout.io.settings import each
+from playout.io.terminal import counted, logger
+from playout.trainer.config import EvalConfig, resolved
 from playout.trainer.recipe import (
     Learner,
     Recipe,
@@ -40,7 +40,7 @@ from playout.trainer.recipe import (
     policy_gradient,
     rollouts_of,
 )
-from playout.trainer.results import split_of
+from playout.trainer.results import Evaluation, split_of
 
 log = logger(__name__)
 
@@ -48,26 +48,27 @@ _HELD_OUT = {"test": 256, "dev": 64}
 
 
 def prepare(config: TextConfig, data: Path) -> TextConfig:
-    if config.overlap and not config.server:
-        raise InputError("overlap needs a server to sample on while this process trains; give --server URL")
-    config = resolved(config)
-    assert config.response_length is not None
-    if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
-        raise InputError(
-            f"truncate_after should be below response_length, {config.response_length}, or every response "
-            f"gets the penalty; found {config.truncate_after}"
-        )
-    if not data.exists():
-        _split(config, data)
-        config = replace(config, model=lasting(config.model), reward=lasting(config.reward))
-    return config
+    _refuse_clashes(config)
+    if data.exists():
+        return _resolved(config)
+    resolved(config)  # for its complaints, before the slow part
+    prompts = _read(config.prompts, config.prompt_column)
+    tests = _read(config.test_prompts, like=config.prompt_column) if config.test_prompts else None
+    config = pinned(config, data)
+    rewards = [
+        lasting(x, data / f"reward-{n}") if is_model(x) else x for n, x in enumerate(each(config.reward))
+    ]
+    chat = config.chat or bool(config.tools or config.environment)
+    config = replace(config, reward=rewards[0] if len(rewards) == 1 else tuple(rewards), chat=chat)
 
+    source, conversations = source_of(config), chat or has_conversations(prompts)
+    model, tokenizer = source.config(), source.tokenizer()
+    found = response_defaults(conversations, context_length(model))
+    config = _resolved(config, **found if conversations and not config.preset else {})
+    if tokenizer.chat_template and not conversations:
+        log.info("the prompts are continued as plain text; --chat would make each a user's message")
 
-def _split(config: TextConfig, data: Path) -> None:
-    prompts = read_prompts(config.prompts, config.prompt_column)
-    tests = config.test_prompts and read_prompts(config.test_prompts, like=config.prompt_column)
-    source = Pretrained(config.model, config.trust_remote_code)
-    form, tokenizer = prompt_format(config, context_length(source.config())), source.tokenizer()
+    form = prompt_format(config, model, Tools(config.tools).schemas if config.tools else None)
     usable = [prompts[query.row] for query in form.encode(prompts, tokenizer)]
     splits = hold_out(
         usable, lambda prompt: plain(prompt.text), {"dev": _HELD_OUT["dev"]} if tests else _HELD_OUT
@@ -78,16 +79,52 @@ def _split(config: TextConfig, data: Path) -> None:
     for name, held in splits.items():
         write_prompts(data / f"{name}.jsonl", held)
     log.info("prompts: %s", ", ".join(f"{counts[name]:,} {name}" for name in ("train", "dev", "test")))
+    return config
+
+
+def _refuse_clashes(config: TextConfig) -> None:
+    rewards, turns = each(config.reward), config.tools or config.environment
+    if not rewards and not config.environment:
+        raise InputError("give a --reward, or an --environment that gives rewards")
+    if config.reward_weights and len(config.reward_weights) != len(rewards):
+        found = counted(len(config.reward_weights), "weight")
+        raise InputError(
+            f"reward_weights should have one for each of {counted(len(rewards), 'reward')}, found {found}"
+        )
+    if config.overlap and not config.server:
+        raise InputError("overlap needs a server to sample on while this process trains; give --server URL")
+    if config.overlap and (turns or config.learner == "dapo"):
+        raise InputError(
+            "overlap draws a whole batch ahead, which cannot be done with several turns or with dapo"
+        )
+    if turns and (config.truncate_text or config.preset or config.stop_at_eos is False):
+        raise InputError(
+            "with tools or an environment a turn ends at its own end, "
+            "so leave out --preset, --truncate-text and --no-stop-at-eos"
+        )
+
+
+def _resolved(config: TextConfig, **found: object) -> TextConfig:
+    config = resolved(config, **found)
+    assert config.response_length is not None
+    if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
+        raise InputError(
+            f"truncate_after should be below response_length, {config.response_length}, or every response "
+            f"gets the penalty; found {config.truncate_after}"
+        )
+    return config
+
+
+def _read(source: Path, column: str | None = None, like: str | None = None) -> list[Prompt]:
+    with as_file(source) as path:
+        return read_prompts(path, column, like=like)
 
 
 def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
-    tuned, device = TunedModel(config, workspace.backend), workspace.backend.device
+    tuned = TunedModel(config, workspace.backend)
     texts = Detokenizer(tuned.task(), tuned.tokenizer)
-    options: dict[str, Any] = {"label": config.reward_label, "reads": config.reward_reads}
-    options |= {"trust_remote_code": config.trust_remote_code, "timeout": config.reward_timeout}
-    load = partial(load_reward, config.reward, device, **options)
-    reward = TextReward(config, texts, load)
-    form = prompt_format(config, context_length(tuned.policy.model.config))
+    reward, dialogue = TextReward(config, texts, workspace.backend.device), Dialogue(config, tuned, texts)
+    form = prompt_format(config, tuned.policy.model.config, dialogue.tools and dialogue.tools.schemas)
 
     def read(path: Path, column: str | None = None, quiet: bool = False) -> list[Query]:
         prompts = read_prompts(path, column, like=config.prompt_column, quiet=quiet)
@@ -108,26 +145,30 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         show=texts.show,
         columns=texts.columns,
     )
-    comparison = Comparison(tuned, workspace, setup, reward, read)
+    comparison = Comparison(config, tuned, workspace, setup, reward, read, dialogue)
+    journal = Journal(texts, config.samples_per_problem or 1)
 
     def servers(backend: Backend) -> ServerSampler:
         if not (sampler := comparison.servers(config.server, backend)).checked:
-            check_servers(sampler, tuned.reference, texts.task, train + dev + test, comparison.choose)
+            check_servers(sampler, tuned.initial, texts.task, train + dev + test, comparison.choose)
         return sampler
 
     def collector() -> Collector[Episodes]:
         rollouts = rollouts_of(config, workspace, setup, choose=comparison.choose)
+        source: Collector[Episodes] = replace(rollouts, sampler=dialogue.around(lambda: tuned.sampler()))
         if config.server:
-            return ServerRollouts(rollouts, servers(workspace.backend), (config.steps or 0) * config.overlap)
-        return replace(rollouts, sampler=tuned.sampler)
+            source = ServerRollouts(
+                rollouts, servers(workspace.backend), dialogue, (config.steps or 0) * config.overlap
+            )
+        source = journal.following(
+            source, workspace.folder.completions if workspace.backend.ranks.leads else None
+        )
+        return Informative(source, rollouts.samples) if config.learner == "dapo" else source
 
     def start() -> Learner:
         assert config.kl_horizon is not None, "the config is resolved"
         source = collector()  # which checks any servers while the model is whole
-        if workspace.backend.shard:
-            tuned.shard()
-        elif config.shard:
-            log.warning("there is one rank, so nothing is sharded; torchrun starts several")
+        tuned.shard()
         optimizer = optimizer_of(
             config,
             workspace,
@@ -139,37 +180,44 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
             micro_batch=tuned.policy.micro_batches,
         )
         kl = KLPenalty(tuned.reference.score, config.kl_coef or 0.0, config.kl_target, config.kl_horizon)
-        return source, policy_gradient(config, optimizer, kl, scale_rewards=False, rescore=True)
+        if config.learner in ("dapo", "dr-grpo", "gspo") and not config.kl_coef:
+            kl = KLPenalty()  # which spares a pass; validation still measures the KL
+        more = {"horizon": texts.task.horizon} if config.learner == "dr-grpo" else {}
+        return source, policy_gradient(config, optimizer, kl, scale_rewards=False, rescore=True, **more)
 
     def inputs() -> dict[str, str]:
-        coarsest = torch.float32 if config.dtype == "float32" else torch.bfloat16  # on any device
-        return {
-            "prompts": fingerprint([train, dev]),
-            "model's weights": weights_hash(tuned.policy.model, coarsest),
-            "reward's weights": reward.function.digest(),
-        }
+        found = tuned.digests() | {"reward's weights": "".join(x.digest() for x in reward.functions.values())}
+        if config.template_date:  # a run from before that setting made some prompts into other tokens
+            found["prompts"] = fingerprint([(x.tokens, x.prompt.text, x.prompt.columns) for x in train + dev])
+        return found
 
     def check() -> None:
         """The policy checked itself when it was loaded."""
-        if isinstance(reward.function, PythonReward):
+        for function in reward.functions.values():
             for queries in (train, test):
-                reward.function.check(queries[0].prompt)
+                function.check(queries[0].prompt)
         if config.server:
             servers(workspace.backend.alone())
 
-    advice = f"set --max-batch-tokens below {tuned.policy.max_tokens}, or lower --response-length"
+    def remarks(result: Evaluation) -> tuple[str, ...]:
+        return findings.remarks(result, workspace.folder, any(query.is_chat for query in test))
+
+    def describe(result: Evaluation) -> str:
+        return "\n".join([metrics.in_words(result) + NONE_HELD_OUT * (train == test), *remarks(result)])
+
+    advice = f"{tuned.memory_advice}, or lower --response-length"
     few = EvalConfig(nsamples=min(findings.SHOWN, len(test)))
     return Recipe(
-        stages=[Stage("training", tuned.policy, config, start, comparison.validate, memory_advice=advice)],
+        stages=[Stage("training", tuned.policy, config, start, comparison.validate, journal.figures, advice)],
         inputs=inputs,
         check=check,
         setup=lambda: setup,
-        evaluate=lambda request: metrics.compare(*comparison.samples(request)),
+        evaluate=lambda request: metrics.compare(*comparison.samples(request), request.samples_per_problem),
         player=comparison.player,
         extras=frozenset({"judge", "server", "prompt_column"}),
         export=lambda: tuned.save(workspace.folder.policy.parent),
-        describe=lambda result: metrics.in_words(result) + NONE_HELD_OUT * (train == test),
+        describe=describe,
         split=lambda: split_of(*([tuple(query.tokens) for query in part] for part in (train, dev, test))),
-        verdict=findings.tuning_verdict,
-        pictures=lambda result: findings.tuning_pictures(result, *comparison.samples(few)),
+        verdict=lambda result: findings.tuning_verdict(result, remarks(result)),
+        pictures=lambda result: findings.tuning_pictures(result, *comparison.samples(few), workspace.folder),
     )

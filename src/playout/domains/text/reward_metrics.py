@@ -87,7 +87,7 @@ def predicted(kind: Kind, table: Tensor) -> Tensor:
 
 
 def _lengths(labels: Sequence[Label]) -> Tensor:
-    return torch.tensor([len(text) for label in labels for text in label.responses], dtype=torch.float64)
+    return torch.tensor([len(text) for label in labels for text in label.texts], dtype=torch.float64)
 
 
 def hits(labels: Sequence[Label], rewards: Tensor) -> Values:

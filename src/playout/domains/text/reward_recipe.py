@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +17,14 @@ from playout.core.collectors import Rows
 from playout.domains.text import findings
 from playout.domains.text.chat import plain
 from playout.domains.text.config import RewardConfig, TextSampleConfig
+from playout.domains.text.inputs import as_file, lasting
 from playout.domains.text.labels import Kind, Label, Labels, read_labels, write_labels
-from playout.domains.text.models import Pretrained, lasting, weights_hash
+from playout.domains.text.models import Pretrained
 from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
 from playout.domains.text.reward_metrics import agreement, in_words, losses
-from playout.domains.text.reward_model import RewardModel
+from playout.domains.text.reward_model import RewardModel, earlier_run
 from playout.domains.text.sampling import make_player
-from playout.domains.text.splits import FEWEST, NONE_HELD_OUT, hold_out
+from playout.domains.text.splits import NONE_HELD_OUT, hold_out_labels
 from playout.errors import InputError
 from playout.io.files import file_hash
 from playout.io.terminal import logger
@@ -43,38 +45,46 @@ _AT_ONCE = 256  # labels that are tokenised together
 
 def prepare(config: RewardConfig, data: Path) -> RewardConfig:
     if not data.exists():
-        _split(config, data)
-        config = replace(config, model=lasting(config.model), policy=config.policy and lasting(config.policy))
+        policy = config.policy and lasting(config.policy, data / "policy")
+        _split(config := replace(config, model=lasting(config.model, data / "model"), policy=policy), data)
     count = len(read_labels(data / "train.jsonl", quiet=True).rows)
     steps = -(-config.epochs * count // config.batch_size)
     return with_defaults(config, **defaults_of(config, steps=steps))
 
 
 def _split(config: RewardConfig, data: Path) -> None:
-    kind, rows = _read(config, config.labels, config.prompt_column)
+    kind, rows = read_given_labels(config, config.labels, config.prompt_column)
     rows, most = rows[: config.max_labels], {"dev": _HELD_OUT["dev"]} if config.test_labels else _HELD_OUT
     if kind != "best" and len({label.value for label in rows}) == 1:
         raise InputError(f"{config.labels}: every {kind} is {rows[0].value:g}, so there is nothing to learn")
-    # The labels of one prompt stay on one side, unless there are too few prompts to part that way.
-    by_prompt = len({plain(label.prompt) for label in rows}) >= FEWEST
-    splits = hold_out(
-        rows, lambda x: (by_prompt and plain(x.prompt)) or (plain(x.prompt), *x.responses), most
-    )
+    splits = hold_out_labels(rows, most)
     if config.test_labels:
-        splits["test"] = _read(config, config.test_labels, like=kind).rows
+        splits["test"] = read_given_labels(config, config.test_labels, like=kind).rows
     for name, held in splits.items():
         write_labels(data / f"{name}.jsonl", Labels(kind, held))
     log.info("labels: %s", ", ".join(f"{len(splits[name]):,} {name}" for name in ("train", "dev", "test")))
-    write_labels(data / "samples.jsonl", Labels("score", _samples(config, splits["train"], data)))
+    write_labels(data / "samples.jsonl", Labels("score", _samples(_first(config), splits["train"], data)))
 
 
-def _read(config: RewardConfig, path: Path, column: str | None = None, like: Kind | None = None) -> Labels:
+def _first(config: RewardConfig) -> RewardConfig:
+    """With the base of any runs that it continues, and their policy unless it has its own."""
+    while folder := earlier_run(config):
+        before = folder.settings(RewardConfig)
+        config = replace(config, model=before.model, policy=config.policy or before.policy)
+    return config
+
+
+def read_given_labels(config: Any, path: Path, column: str | None = None, like: Kind | None = None) -> Labels:
+    """For a command's `config`, from a file or an object. Token ids are GPT-2's unless it says otherwise."""
+
     @cache
     def tokenizer() -> Tokenizer:
-        own = Pretrained(config.label_tokenizer or config.model, config.trust_remote_code).tokenizer()
-        return own if config.label_tokenizer or len(own) == _GPT2_SIZE else Pretrained(_GPT2).tokenizer()
+        named = getattr(config, "label_tokenizer", None)
+        own = Pretrained(named or _first(config).model, config.trust_remote_code).tokenizer()
+        return own if named or len(own) == _GPT2_SIZE else Pretrained(_GPT2).tokenizer()
 
-    labels = read_labels(path, tokenizer, column, like=config.prompt_column)
+    with as_file(path) as file:
+        labels = read_labels(file, tokenizer, column, like=config.prompt_column)
     if like not in (None, labels.kind):
         raise InputError(f"{path} has labels of the kind {labels.kind!r}; expected {like!r}, as in training")
     return labels
@@ -88,11 +98,13 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
         if config.prompts:
             raise InputError(f"{config.model} cannot write responses to {config.prompts}; name a --policy")
         log.info("with no --policy, rewards are normalised on the labels' own texts")
-        texts = [Label(label.prompt, (response,), 0) for label in train for response in label.responses]
+        texts = [x._replace(responses=(response,), value=0) for x in train for response in x.responses]
         return rng.sample(texts, min(count, len(texts)))
 
-    given = config.prompts and read_prompts(config.prompts, like=config.prompt_column)
-    known = [x.text for x in given] if given else [x.prompt for x in train]
+    known = [x.prompt for x in train]
+    if config.prompts:
+        with as_file(config.prompts) as file:
+            known = [x.text for x in read_prompts(file, like=config.prompt_column)]
     prompts, chats = rng.sample(known, min(count, len(known))), bool(source.tokenizer().chat_template)
     write_prompts(data / "prompts.jsonl", [Prompt(text if chats else plain(text), {}) for text in prompts])
     log.info("drawing %d samples of %s to normalise the rewards on", count, source.name)
@@ -100,7 +112,6 @@ def _samples(config: RewardConfig, train: Sequence[Label], data: Path) -> list[L
         model=source.name,
         prompts=data / "prompts.jsonl",
         nsamples=count,
-        stop_at_eos=chats and not isinstance(prompts[0], str),
         batch_size=config.micro_batch,
         response_length=config.response_length,
         temperature=config.temperature,
@@ -128,7 +139,8 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
     def start() -> Learner:
         assert config.learning_rate is not None, "the config is resolved"
         model.adopt(any(x.prompt for x in train), any(isinstance(x.prompt, list) for x in train))
-        _start_on_the_labels_scale(model, kind, train, samples)
+        if not (model.earlier and kind == "best"):  # then its scale is already that of log-odds
+            _start_on_the_labels_scale(model, kind, train, samples)
         optimizer = Optimizer(
             model,
             config.learning_rate,
@@ -155,13 +167,15 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
 
     def evaluate(request: EvalConfig) -> Evaluation:
         labels = (
-            _read(config, request.problems, request.prompt_column, kind).rows if request.problems else test
+            read_given_labels(config, request.problems, request.prompt_column, kind).rows
+            if request.problems
+            else test
         )
         return measure(labels[: request.nsamples or None])
 
     def inputs() -> dict[str, str]:
         labels = "".join(file_hash(workspace.folder.data / f"{name}.jsonl") for name in ("train", "dev"))
-        return {"labels": labels, "model's weights": weights_hash(model.trunk)}
+        return {"labels": labels, "model's weights": model.digest()}
 
     return Recipe(
         stages=[Stage("training", model, config, start, validate)],
@@ -169,9 +183,7 @@ def recipe(config: RewardConfig, workspace: Workspace) -> Recipe:
         evaluate=evaluate,
         extras=frozenset({"prompt_column"}),
         describe=lambda result: in_words(result) + NONE_HELD_OUT * (train == test),
-        split=lambda: split_of(
-            *([(plain(x.prompt), *x.responses) for x in part] for part in (train, dev, test))
-        ),
+        split=lambda: split_of(*([(plain(x.prompt), *x.texts) for x in part] for part in (train, dev, test))),
         verdict=lambda result: findings.reward_verdict(kind, test, _predict(model, test), train),
         pictures=lambda result: findings.reward_pictures(
             kind, test[:_AT_ONCE], _predict(model, test[:_AT_ONCE])
@@ -187,13 +199,13 @@ def _start_on_the_labels_scale(
     mean, deviation = (
         (0.0, 1.0) if kind == "best" else _moments(values / 2 if kind == "difference" else values)
     )
-    centre, spread = _moments(_predict(model, samples))
+    centre, spread = _moments((_predict(model, samples) - model.bias) / model.gain)
     model.gain.fill_(deviation / spread)
     model.bias.fill_(mean - centre * deviation / spread)
 
 
 def _rewards(model: RewardModel, labels: Sequence[Label]) -> Tensor:
-    pairs = [(label.prompt, response) for label in labels for response in label.responses]
+    pairs = [(label.prompt, response, label.columns) for label in labels for response in label.responses]
     return model(*zip(*pairs, strict=True))
 
 

@@ -21,7 +21,7 @@ from playout.domains.text.layers import pack, twin
 from playout.domains.text.memory import free_bytes
 from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.queries import Query
-from playout.domains.text.task import TextTask, episodes_of
+from playout.domains.text.task import Note, TextTask, episodes_of
 from playout.errors import NonFiniteError, out_of_memory
 
 _PROMPT_STEP = 64
@@ -177,4 +177,4 @@ class _Rollout:
             own, counts = rows.unique(return_counts=True)
             played = [queries[index] for index in own.tolist()]
             parts.append(rollout(task, policy, played, rng=rng, choose=choose, samples=counts))
-        return replace(join(parts, queries), problem=problem)
+        return replace(join(parts, queries), problem=problem, _notes=[Note() for _ in problem])

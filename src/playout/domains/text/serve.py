@@ -11,8 +11,7 @@ from typing import Annotated, NoReturn
 from annotated_types import Interval
 from tyro.conf import Positional, arg
 
-from playout.domains.text.config import TextConfig
-from playout.errors import InputError
+from playout.errors import InputError, require_extra
 from playout.io.terminal import logger
 
 log = logger(__name__)
@@ -31,7 +30,7 @@ class ServeConfig:
     """
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
-    """A name on the Hugging Face hub, or a folder."""
+    """What --model will name: a name on the Hugging Face hub, a folder, an adapter's folder or a run."""
     port: Annotated[int, Interval(ge=1, le=65535)] = 8000
     """The port to listen on."""
     lora_rank: Annotated[int, Interval(ge=0, le=_LORA_RANKS[-1])] = 8
@@ -40,14 +39,17 @@ class ServeConfig:
 
 def serve(config: ServeConfig, more: Sequence[str]) -> NoReturn:
     """This process becomes vLLM's."""
-    from playout.io.folder import RunFolder  # slow to import, and every --help imports this module
-
-    if (run := RunFolder(Path(config.model))).manifest.exists():
-        hint = f": {run.settings(TextConfig).model}" if run.read()["domain"] == "text" else ""
-        raise InputError(f"{config.model} is a run; serve the language model that tuning began with{hint}")
     if (program := shutil.which("vllm")) is None:
         raise InputError("there is no `vllm` on the PATH; install vLLM, in this environment or in its own")
-    command = ["vllm", "serve", config.model, "--host", "127.0.0.1", "--port", str(config.port)]
+    command = [
+        "vllm",
+        "serve",
+        _whole_model(config.model, "--trust-remote-code" in more),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(config.port),
+    ]
     command += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
     if config.lora_rank:
         rank = next(rank for rank in _LORA_RANKS if rank >= config.lora_rank)
@@ -55,3 +57,22 @@ def serve(config: ServeConfig, more: Sequence[str]) -> NoReturn:
     log.info("%s", shlex.join([*command, *more]))
     log.info("once it has started, use --server http://127.0.0.1:%d", config.port)
     os.execve(program, [*command, *more], _UNLESS_SET | dict(os.environ) | _NEEDED)
+
+
+def _whole_model(name: str, trusted: bool) -> str:
+    """vLLM needs a model of its own, so an adapter is merged into one in the Hugging Face cache."""
+    if not any(Path(name, file).exists() for file in ("run.json", "adapter_config.json")):
+        return name
+    require_extra("transformers", "text")
+    from huggingface_hub import cached_assets_path
+
+    from playout.domains.text.models import Pretrained
+    from playout.domains.text.tuned import export_merged
+
+    if (source := Pretrained(name, trusted)).base is None:
+        return source.location
+    merged = cached_assets_path("playout", "merged") / source.adapter_digest()[:16]
+    if not merged.exists():
+        export_merged(name, merged, trusted)
+    log.info("%s is merged in %s, which may be deleted afterwards", name, merged)
+    return str(merged)

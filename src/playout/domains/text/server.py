@@ -10,9 +10,8 @@ import urllib3
 
 from playout.domains.text.task import TextTask
 from playout.errors import InputError, UnavailableError, brief
+from playout.parallel.threads import AT_ONCE
 
-CONNECTIONS = 256
-"""The most prompts that are being answered at once."""
 RETRY = urllib3.Retry(
     total=4,
     backoff_factor=0.5,
@@ -64,7 +63,7 @@ class Server:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.http = urllib3.PoolManager(maxsize=CONNECTIONS, retries=RETRY, timeout=_TIMEOUT)
+        self.http = urllib3.PoolManager(maxsize=AT_ONCE, retries=RETRY, timeout=_TIMEOUT)
         self.adapter: str | None = None
         self.reloaded = False
         self.untuned_parts: list[str] = []

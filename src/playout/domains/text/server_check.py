@@ -29,21 +29,22 @@ _LARGEST_GAP = 0.15
 """Of the mean |Δ log p|. Half precision on both sides stays well under it."""
 
 
-def check_player(sampler: ServerSampler, reference: LanguagePolicy, player: Player) -> None:
-    check_servers(sampler, reference, cast(TextTask, player.setup.task), player.setup.test, player.choose)
+def check_player(sampler: ServerSampler, initial: LanguagePolicy, player: Player) -> None:
+    check_servers(sampler, initial, cast(TextTask, player.setup.task), player.setup.test, player.choose)
 
 
 def check_servers(
     sampler: ServerSampler,
-    reference: LanguagePolicy,
+    initial: LanguagePolicy,
     task: TextTask,
     queries: Sequence[Query],
     choose: Choose,
 ) -> None:
-    """Compare each server with `reference` on a few tokens, and then with the tuned model, if any."""
+    """Compare each server with `initial` on a few tokens, and then with the tuned model, if any."""
     if not isinstance(choose, Greedy) and choose.temperature and not 0.01 <= choose.temperature <= 2:
         raise InputError(f"vLLM samples at temperatures from 0.01 to 2, found {choose.temperature}")
-    tuned, model = sampler.tuned, str(reference.model.name_or_path)
+    tuned = sampler.tuned
+    model = tuned.config.model if tuned else str(initial.model.name_or_path)
     rank = f" --lora-rank {tuned.config.lora_rank}" if tuned else ""
     advice = f"Start it with: playout text serve {model}{rank}"
     needed = max(len(query.tokens) for query in queries) + task.horizon
@@ -62,7 +63,7 @@ def check_servers(
         gaps = sampler.on_leader(_gaps(sampler, weights, policy, probe, queries[0]).tolist)
         roots = sampler.on_leader(lambda: [server.card.root for server in sampler.servers])
         for server, root, (gap, raw) in zip(sampler.servers, roots, gaps, strict=True):
-            if policy is reference and raw < min(gap, _LARGEST_GAP):
+            if policy is initial and raw < min(gap, _LARGEST_GAP):
                 raise UnavailableError(f"{server.url} was started without --logprobs-mode processed_logprobs")
             if not gap < _LARGEST_GAP:
                 raise UnavailableError(
@@ -73,17 +74,18 @@ def check_servers(
     with closing(sampler):
         with _refusing(advice):
             sampler.on_leader(lambda: [*map(inspect, sampler.servers)])
-            compare(reference, sampler.untuned, model)
+            compare(initial, sampler.untuned, model)
         if tuned:
             advice = f"It must be able to read {tempfile.gettempdir()} (TMPDIR). {advice}"
             with _refusing(advice), _altered(tuned):
                 try:
                     compare(tuned.policy, sampler, "the tuned model")
                 except UnavailableError:
-                    if tuned.adapters or not reference.model.all_tied_weights_keys:
+                    if tuned.adapters or not initial.model.all_tied_weights_keys:
                         raise
-                    sampler.untie(reference.model)
+                    sampler.untie(initial.model)
                     compare(tuned.policy, sampler, "the tuned model")
+    sampler.room = sampler.on_leader(lambda: min(server.card.max_model_len for server in sampler.servers))
     sampler.checked = True
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 
 from playout.core.collectors import Rollouts
 from playout.core.types import Collector, Episodes, State
+from playout.domains.text.dialogue import Dialogue
 from playout.domains.text.server_sampler import Drawn, ServerSampler
 from playout.domains.text.task import TextTask
 from playout.errors import UnavailableError
@@ -21,6 +22,7 @@ class ServerRollouts(Collector[Episodes]):
 
     rollouts: Rollouts
     sampler: ServerSampler
+    dialogue: Dialogue
     overlap_until: int = 0
     """Each batch before this one is drawn while the last trains, so with weights that are an update old."""
 
@@ -31,10 +33,12 @@ class ServerRollouts(Collector[Episodes]):
         self.pending: Callable[[], Drawn] | None = None
 
     def collect(self, step: int, rng: torch.Generator) -> Episodes:
+        source = self.rollouts
+        if (turns := self.dialogue.around(self.sampler, self.sampler)) is not self.sampler:
+            return replace(source, sampler=turns, backend=source.backend.alone()).collect(step, rng)
         self.pending = self.pending or self._begin(step)
         drawn = self.pending()
         self.pending = self._begin(step + 1) if step + 1 < self.overlap_until else None
-        source = self.rollouts
         queries = source.problems_at(source.rows(step))
         return self.sampler.episodes(self.task, queries, self.counts, drawn, source.choose, source.reward)
 

@@ -5,6 +5,7 @@ the servers, and each rank rewards a share. Each prompt is one request with a se
 the episodes depend neither on the number of servers nor on the number of ranks.
 """
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -12,8 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from multiprocessing.pool import AsyncResult, ThreadPool
-from operator import call
+from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,13 @@ from playout.core.rollout import rewarded
 from playout.core.types import Episodes, Policy, Reward
 from playout.domains.text.models import quiet
 from playout.domains.text.queries import Query
-from playout.domains.text.server import CONNECTIONS, Response, Server, address
-from playout.domains.text.task import TextTask, episodes_of
+from playout.domains.text.server import Response, Server, address
+from playout.domains.text.task import TextTask, episodes_of, notes
 from playout.domains.text.tuned import TunedModel
 from playout.errors import InputError, UnavailableError
 from playout.io.files import system_errors
 from playout.parallel.ranks import derive_seed
+from playout.parallel.threads import at_once
 from playout.trainer.play import Player
 
 Drawn = list[Tensor]
@@ -62,6 +63,8 @@ class ServerSampler:
         self.folder: Path | None = None
         self.requests: AsyncResult[list[Any]] | None = None
         self.checked = False
+        self.room: float = math.inf
+        """The most tokens that every server takes, once they are checked."""
         self.tied: dict[str, str] = {}
         """The tied weights that are sent too, and what each is tied to."""
 
@@ -71,8 +74,8 @@ class ServerSampler:
         return self._rollout
 
     def untuned(self) -> Rollout:
-        """The sampler of the reference model."""
-        self.on_leader(lambda: _at_once([server.restore for server in self.servers]).get())
+        """The sampler of the initial model."""
+        self.on_leader(lambda: at_once([server.restore for server in self.servers]).get())
         return self._rollout
 
     def untie(self, untuned: PreTrainedModel) -> None:
@@ -113,7 +116,7 @@ class ServerSampler:
             )
             for n, (x, count) in enumerate(zip(queries, counts, strict=True))
         ]
-        self.requests = requests = _at_once(calls if self.backend.ranks.leads else [])
+        self.requests = requests = at_once(calls if self.backend.ranks.leads else [])
         return partial(self.on_leader, lambda: _padded([*chain(*requests.get())], task.horizon, temperature))
 
     def episodes(
@@ -129,15 +132,16 @@ class ServerSampler:
         problem = torch.repeat_interleave(torch.tensor(counts, device=device))
         tokens, logprobs = (x.to(device) for x in drawn)
         found = episodes_of(task, queries, problem, tokens, logprobs, choose.temperature)
-        return rewarded(found, reward and partial(self._shared, reward))
+        return rewarded(found, reward and partial(self.shared, reward))
 
     @torch.no_grad()
-    def _shared(self, reward: Reward, episodes: Episodes) -> Tensor:
+    def shared(self, reward: Reward, episodes: Episodes) -> Tensor:
+        """Each rank rewards some of the episodes that all have, and tells the others what it noted."""
         own = self.backend.own_rows(torch.arange(len(episodes.problems), device=self.backend.device))
-        rows = torch.isin(episodes.problem, own).nonzero()[:, 0]
-        return torch.cat(
-            self.backend.from_all(reward(episodes.select(rows)) if len(rows) else torch.empty(0))
-        )
+        mine = episodes.select(torch.isin(episodes.problem, own).nonzero()[:, 0])
+        found = self.backend.from_all((reward(mine) if len(mine) else torch.empty(0), notes(mine)))
+        notes(episodes)[:] = [note for _, noted in found for note in noted]
+        return torch.cat([rewards for rewards, _ in found])
 
     def _rollout(
         self,
@@ -159,14 +163,14 @@ class ServerSampler:
         if self.requests:
             self.requests.wait()  # no response may be half of one policy and half of another
         if tuned.adapters:
-            _at_once([server.restore for server in self.servers]).get()
+            at_once([server.restore for server in self.servers]).get()
         self._remove_folder()
         self.folder = folder = Path(tempfile.mkdtemp(prefix="playout-"))
         with quiet(), system_errors(folder):
             self._write_tied(folder, weights)
             tuned.write(folder, weights)
         load = Server.load_adapter if tuned.adapters else Server.load_weights
-        _at_once([partial(load, server, folder) for server in self.servers]).get()
+        at_once([partial(load, server, folder) for server in self.servers]).get()
 
     def _write_tied(self, folder: Path, weights: dict[str, Tensor]) -> None:
         if self.tied:
@@ -175,14 +179,6 @@ class ServerSampler:
     def _remove_folder(self) -> None:
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _at_once(calls: Sequence[Callable[[], Any]]) -> "AsyncResult[list[Any]]":
-    """Unlike those of `concurrent.futures`, these threads do not hold up a process that is exiting."""
-    pool = ThreadPool(min(len(calls), CONNECTIONS) or 1)
-    results = pool.map_async(call, calls, chunksize=1)
-    pool.close()
-    return results
 
 
 def _padded(responses: list[Response], horizon: int, temperature: float) -> Drawn:

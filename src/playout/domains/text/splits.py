@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+from playout.domains.text.chat import plain
+from playout.domains.text.labels import Label
 from playout.io.terminal import logger
 
 log = logger(__name__)
@@ -37,3 +39,9 @@ def hold_out(rows: Sequence[T], key: Callable[[T], Hashable], most: Mapping[str,
             taken += left.pop()
     chosen["train"] = [index for group in left for index in group]
     return {name: [rows[index] for index in sorted(taken)] for name, taken in chosen.items()}
+
+
+def hold_out_labels(rows: Sequence[Label], most: Mapping[str, int]) -> dict[str, list[Label]]:
+    """The labels of one prompt stay on one side, unless there are too few prompts to part that way."""
+    by_prompt = len({plain(label.prompt) for label in rows}) >= FEWEST
+    return hold_out(rows, lambda x: (by_prompt and plain(x.prompt)) or (plain(x.prompt), *x.texts), most)

@@ -85,7 +85,10 @@ class Table:
 
     def error(self, row: int, message: str) -> InputError:
         """An error that names the place of 0-based `row` in the file."""
-        return InputError(f"{self.path}, {self.unit} {self.places[row]}: {message}")
+        return InputError(f"{self.place(row)}: {message}")
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.places[row]}"
 
     def find(self, *names: str) -> str:
         """The first of `names` that is a column."""
