@@ -19,8 +19,8 @@ from tests.released.surface import ask, rows
 BY_RULE = {
     "gym": "stop_at max_episode_steps batch_steps",
     "maze": "dev_paths",
-    "text": "template_date",
-    "text-sft": "template_date steps max_length",
+    "text": "template_date stop_at_eos",
+    "text-sft": "template_date steps max_length response_length",
     "text-reward": "steps",
     "slate": "k expand generator evaluator best_of",
     "slate-online": "k expand generator",
