@@ -4,13 +4,16 @@ VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-vllm lint bench
+.PHONY: demo test test-browser test-vllm lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/playout demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-browser: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/browser
 
 # vLLM and its clients get a network of their own, with nothing on it but loopback.
 test-vllm: $(VENV)/.dev $(VLLM_VENV)/.vllm
@@ -34,11 +37,11 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cluster,gym,math,maze,mlflow,mouselab,onnx,text,wandb,dev]'
+	$(INSTALL) '.[cluster,gym,label,math,maze,mlflow,mouselab,onnx,text,wandb,dev]'
 	touch $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[cluster,gym,math,maze,mlflow,mouselab,onnx,text,wandb,dev,bench]'
+	$(INSTALL) '.[cluster,gym,label,math,maze,mlflow,mouselab,onnx,text,wandb,dev,bench]'
 	touch $@
 
 # A community build for CPUs. The three packages that it then loses are built for CUDA, and fail to import.

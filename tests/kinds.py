@@ -11,7 +11,7 @@ from safetensors import safe_open
 from playout.trainer.storage import load_checkpoint
 from tests.toys import named
 
-_SCHEDULE = "--steps 5 --checkpoint-every 2 --eval-every 2 --threads 1 --device cpu"
+_SCHEDULE = "--steps 5 --checkpoint-every 2 --threads 1 --device cpu"
 
 
 def _gym():
@@ -70,6 +70,15 @@ def _text_reward():
     return f"text reward labels.jsonl --model {save_model(Path('model').absolute())} {flags}"
 
 
+def _text_loop():
+    from tests.tiny_text import PROMPTS, save_model
+
+    Path("prompts.txt").write_text("\n".join(PROMPTS))
+    flags = "--labeller tests.tiny_text:goodness --labels 10 --comparisons 3"
+    flags += " --response-length 4 --batch-size 3 --lora-rank 0"
+    return f"text loop --model {save_model(Path('model').absolute())} --prompts prompts.txt {flags}"
+
+
 def _slate(command="train --evaluators 1"):
     from examples.slate import click_log
 
@@ -110,6 +119,7 @@ KINDS = {
         _text_sft,
         _text_dpo,
         _text_reward,
+        _text_loop,
         _slate,
         _slate_online,
         _inline,
@@ -119,7 +129,8 @@ KINDS = {
 
 
 def command(kind):
-    return f"{KINDS[kind]()} {_SCHEDULE}".split()
+    validation = "" if kind == "text-loop" else "--eval-every 2"
+    return f"{KINDS[kind]()} {_SCHEDULE} {validation}".split()
 
 
 def learned(run):

@@ -100,12 +100,15 @@ def resume(
     max_batch_tokens: int | None = None,
     callbacks: Sequence[Callback] = (),
     log_to: Literal["wandb", "mlflow"] | None = None,
+    host: str | None = None,
+    port: int | None = None,
 ) -> "Run":
     """Go on from a run's last checkpoint to its end, or to `steps` updates in all.
 
     `code` and `trust_code` are as for `load`. `device` replaces the run's own for this call.
-    So do `workers` and `scheduler`, for a run by evolution strategies, and `server` and
-    `max_batch_tokens` for a text run. A run never remembers a server or a scheduler.
+    So do `workers` and `scheduler`, for a run by evolution strategies, `server` and
+    `max_batch_tokens` for a text run, and `host` and `port` for a labelling page.
+    A run never remembers a server, a scheduler or a host.
     """
     folder, complete = RunFolder(Path(path)), _completion(progress, callbacks, log_to)
     folder.read()
@@ -129,6 +132,8 @@ def resume(
             scheduler=scheduler,
             server=server or None,
             max_batch_tokens=max_batch_tokens,
+            host=host,
+            port=port,
         )
         held.enter_context(blaming_excess(vars(config)))
         # The config may have been edited.
@@ -177,7 +182,8 @@ def _placed(config: RunConfig, **where: Any) -> RunConfig:
     if foreign & {"workers", "scheduler"}:
         raise InputError("only a run of --learner es takes workers or a scheduler; use torchrun for this one")
     if foreign:
-        raise InputError(f"{min(foreign)} is a setting of text runs; it means nothing to this one")
+        takers = "`playout text loop`" if min(foreign) in ("host", "port") else "text runs"
+        raise InputError(f"{min(foreign)} is a setting of {takers}; it means nothing to this one")
     return checked(replace(config, **given))
 
 
@@ -204,6 +210,7 @@ def _noting_a_stop(workspace: Workspace) -> Iterator[None]:
         if leads and isinstance(error, KeyboardInterrupt | OSError | UnavailableError):
             flags = ["--trust-code"] * bool(workspace.config._code())
             flags += [word for url in getattr(workspace.config, "server", ()) for word in ("--server", url)]
+            flags += ["--host", host] if (host := getattr(workspace.config, "host", None)) else []
             log.warning("stopped; go on with: %s", folder.command("resume", *flags))
         raise
 

@@ -1,6 +1,6 @@
 """Every command, in the order that `--help` lists them."""
 
-from playout.cli import completion, doctor, inline, maze, mouselab, runs, slate, text
+from playout.cli import completion, doctor, inline, labelling, maze, mouselab, runs, slate, text
 from playout.cli.parsing import Command
 
 
@@ -14,6 +14,6 @@ def _grouped(*tables: dict[str, Command]) -> dict[str, Command]:
 COMMANDS = _grouped(
     {"demo": runs.DEMO},
     runs.training_commands(),
-    *(module.COMMANDS for module in (text, maze, slate, inline, mouselab, runs, doctor)),
+    *(module.COMMANDS for module in (text, labelling, maze, slate, inline, mouselab, runs, doctor)),
 )
 COMMANDS["completion"] = completion.completing(COMMANDS)

@@ -15,6 +15,7 @@ from playout.io.version import __version__
 _EXTRAS = {
     "cluster": ["distributed"],
     "gym": ["gymnasium"],
+    "label": ["starlette", "uvicorn"],
     "maze": ["optuna"],
     "mouselab": ["matplotlib", "numba", "optuna"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],

@@ -27,6 +27,8 @@ _GROUPS: dict[str, tuple[type | None, str]] = {
     "parameter search": (SearchConfig, ""),
     "column": (None, "*_column *_columns"),
     "prompt and response": (None, "query_length response_length prefix suffix start_text end_text *_eos"),
+    "labelling": (None, "*labels labeller candidates comparisons reward_model instructions responses repeat"),
+    "page": (None, "host port"),
     "reward": (None, "reward_* judge_* truncate_* penalty"),
     "conversation and tool": (
         None,

@@ -36,6 +36,9 @@ _NAMES_OR_PATHS = (
     "tokenizer",
     "reward",
     "judge",
+    "against",
+    "labeller",
+    "reward_model",
     "label_tokenizer",
     "policy",
     "models",
@@ -43,6 +46,11 @@ _NAMES_OR_PATHS = (
     "priors",
 )
 _CODE = ("task", "simulator", "code", "tools", "environment", "chat_template")
+_RISKS = {
+    "scheduler": "could run code here",
+    "server": "would be sent the prompts",
+    "host": "may open the labelling page to other machines",
+}
 _NEVER_A_NAME = (".", "/", "~", "runs/")
 
 
@@ -112,7 +120,7 @@ def parse(name: str, command: Command, arguments: list[str]) -> tuple[Any, Any]:
                 f"{path} names the {kind} {' '.join(unnamed)}. "
                 "If you trust it, name it too or add --trust-code."
             )
-    for key, risk in {"scheduler": "could run code here", "server": "would be sent the prompts"}.items():
+    for key, risk in _RISKS.items():
         used = getattr(parsed, key, None) if key in stored else None
         for address in [used] if isinstance(used, str) else used or ():
             if not any(address in argument for argument in arguments):

@@ -13,6 +13,7 @@ from tyro.conf import Positional, UseAppendAction, arg
 
 from playout.cli.parsing import Command, Options
 from playout.domains.registry import KINDS, config_type
+from playout.domains.text.labelling.config import Host, Port
 from playout.errors import printable
 from playout.io.settings import Count
 from playout.io.terminal import counted, decimals, logger
@@ -113,6 +114,8 @@ class _ResumeConfig:
     server: Servers = ()
     max_batch_tokens: Count | None = None
     """The most tokens in a training pass (text). By default, the run's own number."""
+    host: Host = None
+    port: Port = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,6 +43,14 @@ KINDS = {
         "reward_recipe",
         needs=("transformers",),
     ),
+    "text-loop": Kind(
+        "text",
+        "LoopConfig",
+        "text loop",
+        "tune a language model while people label its responses",
+        "labelling.recipe",
+        needs=("transformers",),
+    ),
     "maze": Kind("maze", "MazeConfig", "maze train", "train on mazes from pass-or-fail feedback"),
     "mouselab": Kind(
         "mouselab",

@@ -35,7 +35,7 @@ from playout.io.terminal import shell_path
 from playout.io.version import __version__
 
 _RUNS, _DRAFT = Path("runs"), ".playout-draft-"
-_ADDRESSES = ("scheduler", "server")
+_ADDRESSES = ("scheduler", "server", "host", "port")
 _OWN_DATA = "RUN:data"
 """How config.toml names the run's own `data/`, as for a model that was given in Python."""
 _RECORDED_PACKAGES = ("torch", "numpy", "polars", "gymnasium", "transformers", "peft", "numba", "optuna")

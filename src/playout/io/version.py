@@ -25,4 +25,5 @@ FORMATS = {
     "decisions": 1,
     "onnx": 1,
     "spaces": 1,
+    "labels": 1,
 }

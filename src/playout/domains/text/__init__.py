@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from playout.domains.text.config import DPOConfig, RewardConfig, SFTConfig, TextConfig, TextSampleConfig
+from playout.domains.text.labelling.config import LoopConfig
 from playout.errors import InputError, blaming_excess, require_extra
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DPOConfig",
+    "LoopConfig",
     "RewardConfig",
     "SFTConfig",
     "TextConfig",

@@ -15,9 +15,12 @@ from playout.domains.text.queries import decode
 from playout.errors import InputError, brief
 from playout.io.files import write_text
 from playout.io.tables import Table, column_key, read_table
+from playout.io.terminal import counted, logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
+
+log = logger(__name__)
 
 Kind = Literal["best", "difference", "score"]
 """The column that holds the number: the best response, how much better the second is, or a rating."""
@@ -59,6 +62,8 @@ def read_labels(
     """
     table = read_table(path, expect=["chosen", "rejected", "best", "difference", "score"])
     prompt = prompt_column(table, column, [column_key(like), *_PROMPT] if like else _PROMPT)
+    if is_from_the_page(table):
+        return Labels("best", [*_decided(table, prompt, quiet).values()])
     labels = _labels(reader := _Reader(table, tokenizer, prompt))
     if not quiet:
         say_columns(
@@ -66,6 +71,35 @@ def read_labels(
         )
     rows = zip(labels.rows, read_options(table), strict=True)
     return Labels(labels.kind, [label._replace(columns=columns) for label, columns in rows])
+
+
+def is_from_the_page(table: Table) -> bool:
+    """Whether it has the columns that `playout text label` writes, where a row need not have a best."""
+    return all(name in table for name in ("sample0", "best", "verdict", "labeller"))
+
+
+def page_demonstrations(table: Table, prompt: str | None) -> list[Label]:
+    """The responses that labellers edited or, if there are none, those that they chose. Each counts once."""
+    labels, verdicts = _decided(table, prompt, quiet=True), table.texts("verdict")
+    edited = [label for row, label in labels.items() if verdicts[row] == "edited"]
+    best = [x._replace(responses=(x.responses[int(x.value)],), value=0) for x in edited or labels.values()]
+    best = [*{repr(label): label for label in best}.values()]
+    if edited:
+        log.info("%s: taking the %s", table.path, counted(len(best), "edited response"))
+    else:
+        log.warning("%s has no edited response; taking the %d that were chosen", table.path, len(best))
+    return best
+
+
+def _decided(table: Table, prompt: str | None, quiet: bool) -> dict[int, Label]:
+    """The labels that name a best response, by their rows."""
+    rows = zip(_Reader(table, None, prompt).choices(optional=True), read_options(table), strict=True)
+    found = {row: x._replace(columns=columns) for row, (x, columns) in enumerate(rows) if x.value is not None}
+    if not found:
+        raise InputError(f"{table.path}: no label names a best response; all say about the same, or all bad")
+    if (ties := len(table) - len(found)) and not quiet:
+        log.info("%s: leaving out %s with no best response", table.path, counted(ties, "label"))
+    return found
 
 
 def _labels(reader: "_Reader") -> Labels:
@@ -121,17 +155,18 @@ class _Reader:
         responses = zip(*(map(simplest, self._texts(column)) for column in columns), strict=True)
         return [Label(*row) for row in zip(self.prompts, responses, self.table.numbers(name), strict=True)]
 
-    def choices(self) -> list[Label]:
+    def choices(self, optional: bool = False) -> list[Label]:
         """A row may have fewer responses than the others, but it has two at least."""
         names = self.samples()
         columns = [self._texts(name, optional=n >= 2) for n, name in enumerate(names)]
         given = [self.table.frame[name].is_not_null().to_list() for name in names]
         labels = []
-        for row, (prompt, best) in enumerate(zip(self.prompts, self.table.integers("best"), strict=True)):
+        bests = self.table.integers("best", optional=optional)
+        for row, (prompt, best) in enumerate(zip(self.prompts, bests, strict=True)):
             count = max(n for n in range(len(names)) if given[n][row]) + 1
             if gaps := [names[n] for n in range(count) if not given[n][row]]:
                 raise self.table.error(row, f"{gaps[0]} is missing")
-            if not 0 <= best < count:
+            if best is not None and not 0 <= best < count:
                 raise self.table.error(row, f"best should be from 0 to {count - 1}, found {best}")
             labels.append(Label(prompt, tuple(simplest(column[row]) for column in columns[:count]), best))
         return labels

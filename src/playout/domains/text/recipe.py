@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from playout.algorithms.ppo import KLPenalty
 from playout.core.backend import Backend
@@ -44,10 +45,18 @@ from playout.trainer.results import Evaluation, split_of
 
 log = logger(__name__)
 
-_HELD_OUT = {"test": 256, "dev": 64}
+C = TypeVar("C", bound=TextConfig)
+_MOST_TESTS = 256
 
 
 def prepare(config: TextConfig, data: Path) -> TextConfig:
+    if not each(config.reward) and not config.environment:
+        raise InputError("give a --reward, or an --environment that gives rewards")
+    return prepared(config, data)
+
+
+def prepared(config: C, data: Path, dev: int = 64) -> C:
+    """For any run that samples prompts as this one does. About `dev` of them are kept for validation."""
     _refuse_clashes(config)
     if data.exists():
         return _resolved(config)
@@ -58,8 +67,9 @@ def prepare(config: TextConfig, data: Path) -> TextConfig:
     rewards = [
         lasting(x, data / f"reward-{n}") if is_model(x) else x for n, x in enumerate(each(config.reward))
     ]
-    chat = config.chat or bool(config.tools or config.environment)
-    config = replace(config, reward=rewards[0] if len(rewards) == 1 else tuple(rewards), chat=chat)
+    if rewards:
+        config = replace(config, reward=rewards[0] if len(rewards) == 1 else tuple(rewards))
+    config = replace(config, chat=(chat := config.chat or bool(config.tools or config.environment)))
 
     source, conversations = source_of(config), chat or has_conversations(prompts)
     model, tokenizer = source.config(), source.tokenizer()
@@ -71,7 +81,9 @@ def prepare(config: TextConfig, data: Path) -> TextConfig:
     form = prompt_format(config, model, Tools(config.tools).schemas if config.tools else None)
     usable = [prompts[query.row] for query in form.encode(prompts, tokenizer)]
     splits = hold_out(
-        usable, lambda prompt: plain(prompt.text), {"dev": _HELD_OUT["dev"]} if tests else _HELD_OUT
+        usable,
+        lambda prompt: plain(prompt.text),
+        {"dev": dev} if tests else {"test": _MOST_TESTS, "dev": dev},
     )
     counts = {name: len(held) for name, held in splits.items()}
     if tests:
@@ -84,8 +96,6 @@ def prepare(config: TextConfig, data: Path) -> TextConfig:
 
 def _refuse_clashes(config: TextConfig) -> None:
     rewards, turns = each(config.reward), config.tools or config.environment
-    if not rewards and not config.environment:
-        raise InputError("give a --reward, or an --environment that gives rewards")
     if config.reward_weights and len(config.reward_weights) != len(rewards):
         found = counted(len(config.reward_weights), "weight")
         raise InputError(
@@ -104,7 +114,7 @@ def _refuse_clashes(config: TextConfig) -> None:
         )
 
 
-def _resolved(config: TextConfig, **found: object) -> TextConfig:
+def _resolved(config: C, **found: object) -> C:
     config = resolved(config, **found)
     assert config.response_length is not None
     if config.truncate_text and (config.truncate_after or 0) >= config.response_length:
@@ -121,6 +131,11 @@ def _read(source: Path, column: str | None = None, like: str | None = None) -> l
 
 
 def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
+    return recipe_and_comparison(config, workspace)[0]
+
+
+def recipe_and_comparison(config: TextConfig, workspace: Workspace) -> tuple[Recipe, Comparison]:
+    """The second has the model, the prompts and the reward, for a recipe that builds on this one."""
     tuned = TunedModel(config, workspace.backend)
     texts = Detokenizer(tuned.task(), tuned.tokenizer)
     reward, dialogue = TextReward(config, texts, workspace.backend.device), Dialogue(config, tuned, texts)
@@ -220,4 +235,4 @@ def recipe(config: TextConfig, workspace: Workspace) -> Recipe:
         split=lambda: split_of(*([tuple(query.tokens) for query in part] for part in (train, dev, test))),
         verdict=lambda result: findings.tuning_verdict(result, remarks(result)),
         pictures=lambda result: findings.tuning_pictures(result, *comparison.samples(few), workspace.folder),
-    )
+    ), comparison

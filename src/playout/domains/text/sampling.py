@@ -28,6 +28,12 @@ _OWN = ("prefix", "suffix", "chat", "template_date", "query_length", "response_l
 def make_player(
     config: TextSampleConfig, ranks: Ranks = ALONE, *, show_progress: bool = False, quiet: bool = False
 ) -> Player:
+    return player_and_texts(config, ranks, show_progress=show_progress, quiet=quiet)[0]
+
+
+def player_and_texts(
+    config: TextSampleConfig, ranks: Ranks = ALONE, *, show_progress: bool = False, quiet: bool = False
+) -> tuple[Player, Detokenizer]:
     config = checked(config)
     require_extra("transformers", "text")
     prompts = read_prompts(config.prompts, config.prompt_column, quiet=quiet)  # before the slow part
@@ -92,4 +98,4 @@ def make_player(
         player = servers.serving(player)
     sampler = player.sampler or BuiltInSampler(policy, "--batch-size")
     player.sampler = sampler if quiet else CutOffs(task).watching(sampler)
-    return player
+    return player, texts

@@ -10,7 +10,7 @@ from playout.core.intervals import gain_interval, mean_interval
 from playout.domains.text.chat import Text, as_messages, read_options, read_texts
 from playout.domains.text.config import SFTConfig
 from playout.domains.text.inputs import as_file
-from playout.domains.text.labels import Label, simplest
+from playout.domains.text.labels import Label, is_from_the_page, page_demonstrations, simplest
 from playout.domains.text.offline import Offline, prepared
 from playout.domains.text.prompts import prompt_column, read_prompts, say_columns
 from playout.errors import InputError, brief
@@ -34,6 +34,8 @@ def read_demonstrations(config: SFTConfig, source: Path, column: str | None = No
         table = read_table(path, expect=[*_WHOLE, *_COMPLETIONS])
         usual = [*filter(None, [config.prompt_column]), "prompt", "query"]
         prompt = prompt_column(table, column, usual)
+        if is_from_the_page(table):
+            return page_demonstrations(table, prompt)
         completion = next((name for name in _COMPLETIONS if name in table and name != prompt), None)
         whole = next((name for name in _WHOLE if name in table), None)
         if prompt and completion and (column or whole != "messages"):
