@@ -8,14 +8,11 @@ Each contender has a new process, and all the machine's cores. A peer that is no
 import argparse
 import resource
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from typing import Any
 
 import _text_peers as peers
 import _text_playout as ours
 from _chat import Work, conversations, rate
-from _timing import print_table
+from _timing import in_new_process, print_table
 
 CONTENDERS = {
     "training": {"Playout": ours.train, "TRL": peers.trl},
@@ -52,11 +49,6 @@ def gigabytes(reply_length: int) -> float:
     work = Work(prompts=2, reply_length=reply_length, stops=False)
     ours.train(work, conversations(work, 2))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-
-
-def in_new_process(function: Callable, *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def test_tools_and_calls_reach_the_template_and_a_call_is_read_back(name):
     assert "Leith" in using.decode(found)
 
     template = Template(using)
-    [[example]] = Encoder(template, [template.end_of_turn], 10**4).groups(Label(CALLING[:1], ([CALL],), 0))
+    [example] = Encoder(template, [template.end_of_turn], 10**4).examples(Label(CALLING[:1], ([CALL],), 0))
     reader, start = CallReader(template, TOOLS, [template.end_of_turn]), example.learned[0].start
     assert reader.read(example.tokens[:start], example.tokens[start:])["tool_calls"] == CALL["tool_calls"]
     assert "tool_calls" not in reader.read([], template.tokens('The "name" is {"port": 1}'))
@@ -135,7 +135,7 @@ def test_a_template_that_drops_tools_is_not_left_to_do_so_quietly(caplog):
     with pytest.raises(InputError, match="--chat-template"):
         CallReader(Template(using), TOOLS, [])
     with pytest.raises(InputError, match="--chat-template"):
-        Encoder(Template(using), [], 999).groups(Label(CALLING[:1], ([CALL],), 0))
+        Encoder(Template(using), [], 999).examples(Label(CALLING[:1], ([CALL],), 0))
 
 
 def test_keywords_reach_the_template():
@@ -202,8 +202,8 @@ def test_a_last_turn_that_is_too_long_loses_its_end_and_not_the_template():
 def test_sft_learns_each_reply_with_its_end_of_turn_and_nothing_else(name):
     using, chat = family(name), said("Hi", "Hello", "A river?", "The Tay", system="Be brief.")
     template = Template(using)
-    groups = Encoder(template, [template.end_of_turn], 999).groups(Label(chat[:2], (chat[2:],), 0))
-    episodes = as_episodes(groups, torch.device("cpu"))
+    examples = Encoder(template, [template.end_of_turn], 999).examples(Label(chat[:2], (chat[2:],), 0))
+    episodes = as_episodes([[x] for x in examples], torch.device("cpu"))
     learned = using.decode(episodes.flatten(episodes.actions)).replace("<think>\n\n</think>\n\n", "")
     assert (
         learned.replace(" Hello", "Hello").replace(" The", "The") == f"Hello{ENDS[name]}The Tay{ENDS[name]}"
@@ -211,7 +211,7 @@ def test_sft_learns_each_reply_with_its_end_of_turn_and_nothing_else(name):
     last = episodes.actions[-1][episodes.valid[-1]].tolist()
     whole = episodes.problems[-1].tokens + notes(episodes)[-1].spliced(last)[0]
     assert whole == expected(using, chat, add_generation_prompt=False)[: len(whole)]
-    assert len(groups) == 1 or name in ("qwen3", "mistral")  # which rewrite their earlier turns
+    assert len(examples) == 1 or name in ("qwen3", "mistral")  # which rewrite their earlier turns
 
 
 def test_a_chat_prompt_stops_and_has_room_unless_told_otherwise(tune, model, caplog):

@@ -138,12 +138,12 @@ def test_tokens_between_turns_are_attended_to_and_not_scored(model):
         TunedModel(TextConfig(model=model, prompts=Path(), lora_rank=0)),
         said(" cat", " good", " dog", " bad ran"),
     )
-    [[example]] = groups = Encoder(tuned.template, [0], 32).groups(Label(chat[:1], (chat[1:],), 0))
+    [example] = examples = Encoder(tuned.template, [0], 32).examples(Label(chat[:1], (chat[1:],), 0))
     plain = tuned.policy.model(torch.tensor([example.tokens])).logits[0].log_softmax(1)
     places = [place for stretch in example.learned for place in stretch]
     assert [WORDS[example.tokens[place]] for place in places] == [" good", "<end>", " bad", " ran", "<end>"]
     torch.testing.assert_close(
-        tuned.policy.logprobs(as_episodes(groups * 2, CPU.device))[1],
+        tuned.policy.logprobs(as_episodes([examples * 2], CPU.device))[1],
         torch.stack([plain[place - 1, example.tokens[place]] for place in places]),
     )
 
@@ -152,8 +152,8 @@ def test_what_is_too_long_loses_as_little_as_it_can():
     using = tokenizer(chat_template=TEMPLATE)
 
     def examples(label, longest):
-        found = Encoder(Template(using), [0], longest).groups(label)
-        return [using.decode(example.tokens) for group in found for example in group]
+        found = Encoder(Template(using), [0], longest).examples(label)
+        return [using.decode(example.tokens) for example in found]
 
     assert examples(Label("", (" the cat ran. dog",), 0), 4) == [" the cat ran.", ". dog<end>"]
     chat = said(" cat", " good", " dog", " bad")

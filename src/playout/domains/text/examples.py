@@ -31,11 +31,8 @@ class Encoder:
     """Whether a plain prompt and its response become a user's message and the reply."""
     fates: Counter[str] = field(default_factory=Counter)
 
-    def groups(self, label: Label) -> list[list[Example]]:
-        """A demonstration's examples, each alone; or one group, with an example for each of a pair.
-
-        There are none if a response has nothing to learn.
-        """
+    def examples(self, label: Label) -> list[Example]:
+        """Those of a demonstration, or one for each of a pair. None if a response has nothing to learn."""
         prompt, responses = label.prompt, label.responses
         if any(isinstance(x, list) for x in (prompt, *responses)) or (self.chat and prompt):
             if len(responses) > 1:  # both must follow the same turns
@@ -49,16 +46,19 @@ class Encoder:
             self.fates[f"were skipped, having nothing to learn in their first {self.longest} tokens"] += 1
             return []
         if len(found) == 1:
-            return [[example] for example in found[0]]
+            return found[0]
         if any(len(examples) > 1 for examples in found):
             self.fates["count only their last turns, since the chat template rewrites the earlier ones"] += 1
         pair = [examples[-1] for examples in found]
-        if pair[0].tokens == pair[1].tokens or pair[0].tokens[0] != pair[1].tokens[0]:
-            self.fates[
-                f"were skipped, since the two are not two responses to one prompt in {self.longest} tokens"
-            ] += 1
+        # What the two have in common cancels in the loss, so it is part of their prompt.
+        common = shared_length(*(example.tokens for example in pair))
+        if not 0 < common < min(len(example.tokens) for example in pair):
+            self.fates[f"were skipped, being no two responses to one prompt in {self.longest} tokens"] += 1
             return []
-        return [pair]
+        return [
+            Example(tokens, [x for y in learned if (x := range(max(y.start, common), y.stop))])
+            for tokens, learned in pair
+        ]
 
     def _plain(self, prompt: str, response: str, whole: bool) -> list[Example]:
         """If a text with no prompt is too long, and is wanted `whole`, it goes on in further examples."""

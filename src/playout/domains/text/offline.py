@@ -1,9 +1,10 @@
 """What `playout text sft` and `playout text dpo` share: a model that learns from rows which the run keeps."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -46,6 +47,9 @@ Reader = Callable[[C, Path, str | None], list[Label]]
 """From a file, and its prompts' column if named: rows with one response, or with the chosen one first."""
 
 _HELD_OUT, _LONGEST, _PREVIEW, _OPENING_WORDS = {"test": 256, "dev": 64}, 2048, 64, 8
+_FILLED_ON_A_CPU = 0.4
+"""With no group of responses to a long prompt, a smaller pass is as quick, and takes less memory."""
+_SHARED = 16  # first tokens, such as a system message's, for which rows share a pass
 
 
 def prepared(config: C, data: Path, read: Reader[C], source: Path, tests: Path | None) -> C:
@@ -96,12 +100,12 @@ def _usable(config: C, rows: Sequence[Label], path: object) -> list[Label]:
     for number, row in enumerate(rows, 1):
         encoder.fates.clear()
         try:
-            groups = encoder.groups(row)
+            examples = encoder.examples(row)
         except InputError as error:
             raise InputError(f"{path}, row {number}: {error}") from None
-        for example in (example for group in groups for example in group):
+        for example in examples:
             check_vocabulary(example.tokens, size, tokenizer, f"{path}, row {number}")
-        usable += [row] * bool(groups)
+        usable += [row] * bool(examples)
         fates.update(encoder.fates.keys())
     if not usable:
         raise InputError(f"{path}: all {len(rows)} rows {next(fate for fate in fates if 'skipped' in fate)}")
@@ -133,14 +137,20 @@ class Offline(Generic[C]):
 
     def episodes(self, rows: Sequence[Label]) -> tuple[Episodes, Tensor]:
         """Also the row that each episode comes from."""
-        groups = [(number, group) for number, row in enumerate(rows) for group in self.encoder.groups(row)]
-        episodes = as_episodes([group for _, group in groups], self.workspace.backend.device)
-        return episodes, torch.tensor([number for number, group in groups for _ in group])
+        groups, owners = defaultdict(list), defaultdict(list)
+        for number, row in enumerate(rows):
+            for example in self.encoder.examples(row):
+                groups[key := number if self.paired else tuple(example.tokens[:_SHARED])].append(example)
+                owners[key].append(number)
+        episodes = as_episodes([*groups.values()], self.workspace.backend.device)
+        return episodes, torch.tensor([*chain(*owners.values())])
 
     @cached_property
     def optimizer(self) -> Optimizer:
         config, policy = self.config, self.tuned.policy
         assert config.learning_rate is not None, "the config is resolved"
+        if policy.model.device.type == "cpu" and not config.max_batch_tokens:
+            policy.filled = _FILLED_ON_A_CPU
         self.tuned.shard(with_reference=self.paired)
         return Optimizer(
             policy,
@@ -180,9 +190,7 @@ class Offline(Generic[C]):
             )
 
         def inputs() -> dict[str, str]:
-            tokens = fingerprint(
-                [x.tokens for row in self.dev for group in self.encoder.groups(row) for x in group]
-            )
+            tokens = fingerprint([x.tokens for row in self.dev for x in self.encoder.examples(row)])
             return tuned.digests() | {"rows": file_hash(self._file("train")), "rows' tokens": tokens}
 
         def judged(result: Evaluation) -> Verdict:

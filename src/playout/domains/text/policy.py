@@ -68,6 +68,8 @@ class LanguagePolicy(nn.Module):
             self.model, self.network = model, probe(model.to(backend.device), backend.dtype)
         self.entropy_gradient = entropy_gradient
         self.max_rows, self.max_tokens = max_rows, max_tokens or token_budget(model, backend.dtype)
+        self.filled = 1.0
+        """The share of `max_tokens` up to which texts are put together in a training pass."""
         self.value_head: nn.Linear | None = None
         if value_head:
             self.value_head = nn.Linear(self.network.head.width, 1, device=model.device)
@@ -147,7 +149,7 @@ class LanguagePolicy(nn.Module):
 
     def _fits(self, sizes: list[_Size]) -> bool:
         """A pass with no gradient keeps no activations, so it may be larger."""
-        budget = self.max_tokens * (1 if torch.is_grad_enabled() else 2)
+        budget = self.max_tokens * (self.filled if torch.is_grad_enabled() else 2)
         return len(sizes) <= self.max_rows and self._cost(sizes) <= budget
 
     def _cost(self, sizes: list[_Size]) -> int:
