@@ -92,3 +92,10 @@ def fragile(queries, responses):
             return [1 / ("dog" not in response) for response in responses]
         return [json.loads(fault) if "dog" in response else 0 for response in responses]
     return goodness(queries, responses)
+
+
+def asks_twice(messages):
+    """An environment that pays for each good, and leaves a mark of each turn that it answers."""
+    with Path("turns.txt").open("a") as file:
+        file.write(".")
+    return " cat ran" if len(messages) < 3 else None, messages[-1]["content"].count("good")

@@ -17,7 +17,7 @@ from playout.domains.text.tuned import TunedModel
 from playout.trainer.storage import load_checkpoint, load_state
 from tests import kinds
 from tests.scale.ranks import run
-from tests.tiny_text import save_model
+from tests.tiny_text import logged, save_model
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -118,3 +118,13 @@ def test_a_sharded_run_equals_a_whole_one_and_resumes_on_any_number_of_ranks(cli
         for name, moments in before["moments"].items():  # which only ever decay by a thousandth a step
             assert (after["moments"][name]["exp_avg_sq"] >= 0.9 * moments["exp_avg_sq"]).all()
         torch.testing.assert_close(after["weights"], before["weights"], rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["text-sft", "text-dpo"])
+def test_sft_and_dpo_learn_the_same_sharded_as_in_one_process(cli, kind):
+    """The ranks get unequal numbers of rows, and a pair stays on one."""
+    train = [*kinds.command(kind), "--max-batch-tokens", 8]
+    cli(*train, "--out", "one")
+    run(*train, "--shard", "--out", "two")
+    for name in ("train/loss", "train/grad_norm", "dev/loss"):
+        assert logged("two", name) == pytest.approx(logged("one", name), rel=1e-3)

@@ -125,6 +125,18 @@ def test_the_number_of_ranks_changes_nothing_and_only_the_leader_talks_to_the_se
     assert_same_training("one", "two")
 
 
+def test_several_turns_and_dapo_on_a_server_call_the_environment_once_whatever_the_ranks(tune, url):
+    tune("one", environment="tests.tiny_text:asks_twice", learner="dapo", response_length=12, steps=2)
+    assert max(logged("one", "train/sampler_gap")) < 1e-3
+    assert min(logged("one", "train/turns")) > 1
+    turns = Path("turns.txt").read_text()
+    line = ["text", "train", "--config", "one/config.toml", "--trust-code", "--server", url, "--out", "two"]
+    on_two_ranks(*line, function=as_a_rank)
+    assert Path("turns.txt").read_text() == 2 * turns
+    for name in ("train/return", "train/reward/environment", "train/reward/goodness"):
+        assert logged("two", name) == pytest.approx(logged("one", name), abs=2e-3)
+
+
 @both_ways
 def test_overlap_draws_one_update_behind_and_resumes_to_the_same_run(tune, url, monkeypatch, rank):
     settings = {"lora_rank": rank, "overlap": True, "checkpoint_every": 1, "eval_every": 3}

@@ -33,6 +33,7 @@ from playout.domains.text.sft import read_demonstrations
 from playout.domains.text.task import TextTask
 from playout.domains.text.template import Template
 from playout.domains.text.tuned import TunedModel
+from tests import kinds
 from tests.domains.text.test_conversations import said
 from tests.domains.text.test_reward import QUICK, labelled
 from tests.tiny_text import PROMPTS, TEMPLATE, WORDS, logged, save_model, tokenizer, write_rows
@@ -194,6 +195,14 @@ def test_each_form_of_demonstration_is_read():
 
 def logits(name):
     return Pretrained(str(name)).causal().eval()(TOKENS).logits
+
+
+@pytest.mark.parametrize("kind", ["text-sft", "text-dpo"])
+def test_bfloat16_gives_nearly_the_same_loss(cli, kind):
+    for dtype in ("float32", "bfloat16"):
+        cli(*kinds.command(kind), "--lora-rank", 2, "--dtype", dtype, "--out", dtype)
+    single, half = logged("float32", "train/loss"), logged("bfloat16", "train/loss")
+    assert single != half == pytest.approx(single, rel=0.02)
 
 
 def test_sft_then_dpo_then_rl_each_naming_the_last(cli, model):
