@@ -33,7 +33,7 @@ from playout.io.folder import RunFolder
 MODEL, BATCH, UPDATES = Work.model, 16, 2
 GAIN, WINDOW, SUM_STEPS = 0.4, 5, 30
 Curve = list[tuple[float, float]]
-"""For each update, the seconds since training began and the mean reward."""
+"""For each update, the processor seconds since loading began, on one thread, and the mean reward."""
 
 
 def rows_for(method: str, seed: int) -> list[dict[str, Any]]:
@@ -130,36 +130,39 @@ def speeds(method: str, arguments: argparse.Namespace) -> Iterator[list[object]]
             ]
 
 
-def our_sums(seed: int, threads: int) -> tuple[Curve, dict[str, float]]:
-    """The curve, and the result on the held-out sums."""
-    curve: Curve = []
+def our_sums(seed: int) -> tuple[Curve, dict[str, float]]:
+    """The curve, whose times include validation, and the result on the held-out sums."""
+    find_domain("text")  # the imports are not timed
+    curve, start = Curve(), time.process_time()
 
     def note(step: int, metrics: dict[str, float]) -> None:
-        curve.extend([(metrics["seconds"], metrics["train/return"])] if step else [])
+        curve.extend([(time.process_time() - start, metrics["train/return"])] if step else [])
 
     with tempfile.TemporaryDirectory() as folder:
         prompts = arithmetic.write(Path(folder, "sums.jsonl"), arithmetic.small_sums())
         config = TextConfig(
-            model=MODEL, prompts=prompts, reward="exact", steps=SUM_STEPS, seed=seed, threads=threads
+            model=MODEL, prompts=prompts, reward="exact", steps=SUM_STEPS, seed=seed, threads=1
         )
         return curve, _result(playout.train(config, Path(folder, "run"), callbacks=[note]))
 
 
-def trl_sums(seed: int, threads: int, goal: float) -> Curve:
+def trl_sums(seed: int, goal: float) -> Curve:
     """GRPO with Playout's batch, length and learning rate, and no KL, as is TRL's default. Until `goal`."""
-    curve, rewards = Curve(), []
+    from trl import GRPOTrainer  # noqa: F401  (the import is not timed)
+
+    curve, rewards, start = Curve(), [], time.process_time()
 
     def correct(completions: list, answer: list, **_: object) -> list:
         rewards.append(found := exact([], [reply[0]["content"] for reply in completions], answer=answer))
         return found
 
     def after(seconds: float) -> bool:
-        curve.append((seconds, statistics.fmean(rewards[-1])))
+        curve.append((time.process_time() - start, statistics.fmean(rewards[-1])))
         return reaching(curve, goal) is not None
 
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "num_generations": 4}
     settings |= {"max_completion_length": 256, "learning_rate": 2e-3, "max_steps": SUM_STEPS, "seed": seed}
-    _trl("GRPO", arithmetic.small_sums(), threads, after, {"reward_funcs": correct}, **settings)
+    _trl("GRPO", arithmetic.small_sums(), 1, after, {"reward_funcs": correct}, **settings)
     return curve
 
 
@@ -177,10 +180,10 @@ def sums(arguments: argparse.Namespace) -> Iterator[list[object]]:
         return f"{found[1]:.0f} s, {found[0]} updates" if found else f"not in {curve[-1][0]:.0f} s"
 
     for seed in arguments.seeds:
-        ours, result = in_new_process(our_sums, seed, arguments.threads)
+        ours, result = in_new_process(our_sums, seed)
         goal = result["initial_reward"] + GAIN
         yield [seed, "Playout", words(ours, goal), _change(result)]
-        yield [seed, "TRL", words(in_new_process(trl_sums, seed, arguments.threads, goal), goal), ""]
+        yield [seed, "TRL", words(in_new_process(trl_sums, seed, goal), goal), ""]
 
 
 def calculator(seed: int, threads: int) -> dict[str, float]:

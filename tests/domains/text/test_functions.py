@@ -203,6 +203,16 @@ def test_the_shipped_verifiers(name, response, answer, expected):
     assert not Path("ran").exists()
 
 
+def test_a_shipped_reward_is_not_hidden_by_a_folder_of_its_name(tune):
+    Path("exact").mkdir()
+    table = tune(
+        prompts=[{"prompt": x, "answer": "good"} for x in PROMPTS], reward="exact", response_length=1
+    ).sample(nsamples=60)
+    assert table["reward"].to_list() == (table["response"] == " good").to_list()
+    with pytest.raises(InputError, match="needs a column named answer or solution"):
+        tune("other", reward="exact")
+
+
 @pytest.fixture
 def judge():
     """It gives a point for each good, and says nothing useful of a dog."""

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -20,7 +21,7 @@ _ROWS = {
     "probability": ("probability of the rewarded class", ".3f"),
     "judge": ("judge's score", ".3f"),
     "judge_probability": ("judge's probability", ".3f"),
-    "kl": ("KL from the reference model", ".2f"),
+    "kl": ("KL from the reference model", "z.2f"),
     "perplexity": ("perplexity under the reference", ".1f"),
     "length": ("length in tokens", ".1f"),
     "cut_off": ("responses that were cut off", ".1%"),
@@ -112,14 +113,15 @@ def compared(result: Evaluation) -> list[tuple[str, str, str]]:
     ]
 
 
+def gain_words(found: dict[str, float], name: str) -> str:
+    interval = estimate_in(found, name).interval
+    form = "+" + decimals(max(map(abs, interval or [found[name]])))
+    return f"{found[name]:{form}}{interval_words(interval, form)}"
+
+
 def in_words(result: Evaluation) -> str:
     found = result.metrics
-
-    def gain(name: str) -> str:
-        interval = estimate_in(found, name).interval
-        form = "+" + decimals(max(map(abs, interval or [found[name]])))
-        return f"{found[name]:{form}}{interval_words(interval, form)}"
-
+    gain = partial(gain_words, found)
     count = counted(result.episodes, "response")
     lines = [
         f"reward {result.mean_return:{decimals(result.mean_return)}}, a gain of {gain('gain')} over {count}"

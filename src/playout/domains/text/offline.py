@@ -238,10 +238,8 @@ class Offline(Generic[C]):
                 read_prompts(path, request.prompt_column, like=self.config.prompt_column), tuned.tokenizer
             )
 
-        prompts = [
-            Prompt(x.prompt or " ".join(x.texts[0].split(" ")[:_OPENING_WORDS]), {**x.columns})
-            for x in self.test
-        ]
+        starts = [(x.prompt or " ".join(x.texts[0].split(" ")[:_OPENING_WORDS]), x) for x in self.test]
+        prompts = [*{plain(start): Prompt(start, {**row.columns}) for start, row in starts}.values()]
         parts: dict[str, Any] = {
             "show": texts.show,
             "columns": texts.columns,

@@ -28,6 +28,7 @@ from playout.domains.text.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.task import Detokenizer
 from playout.domains.text.tools import Tools
 from playout.domains.text.tuned import TunedModel, prompt_format, source_of
+from playout.domains.text.verifiers import is_shipped
 from playout.errors import InputError
 from playout.io.settings import each
 from playout.io.terminal import counted, logger
@@ -65,7 +66,8 @@ def prepared(config: C, data: Path, dev: int = 64) -> C:
     tests = _read(config.test_prompts, like=config.prompt_column) if config.test_prompts else None
     config = pinned(config, data)
     rewards = [
-        lasting(x, data / f"reward-{n}") if is_model(x) else x for n, x in enumerate(each(config.reward))
+        lasting(x, data / f"reward-{n}") if is_model(x) and not is_shipped(x) else x
+        for n, x in enumerate(each(config.reward))
     ]
     if rewards:
         config = replace(config, reward=rewards[0] if len(rewards) == 1 else tuple(rewards))

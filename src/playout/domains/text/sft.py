@@ -7,20 +7,23 @@ import torch
 
 from playout.algorithms.imitation import SFT
 from playout.core.intervals import gain_interval, mean_interval
-from playout.domains.text.chat import Text, as_messages, read_options, read_texts
+from playout.domains.text.chat import OPTIONS, Text, as_messages, read_options, read_texts
 from playout.domains.text.config import SFTConfig
 from playout.domains.text.inputs import as_file
 from playout.domains.text.labels import Label, is_from_the_page, page_demonstrations, simplest
+from playout.domains.text.metrics import gain_words
 from playout.domains.text.offline import Offline, prepared
 from playout.domains.text.prompts import prompt_column, read_prompts, say_columns
 from playout.errors import InputError, brief
 from playout.io.json_text import first_keys
 from playout.io.tables import column_key, read_table, table_format
-from playout.io.terminal import counted, interval_words
+from playout.io.terminal import counted, logger
 from playout.io.text import open_text
 from playout.trainer.config import EvalConfig
 from playout.trainer.recipe import Recipe, Workspace
 from playout.trainer.results import Curves, Estimate, Evaluation, Verdict, estimate_in
+
+log = logger(__name__)
 
 _COMPLETIONS = ("completion", "response", "output", "answer")
 _WHOLE = ("messages", "text")
@@ -48,6 +51,9 @@ def read_demonstrations(config: SFTConfig, source: Path, column: str | None = No
                 for x, y in pairs
             ]
         elif whole:
+            unread = [table.headers[x] for x in table.frame.columns if x not in (whole, *OPTIONS)]
+            said = f". The model does not see {brief(unread)}" * bool(unread)
+            log.info("%s: the demonstrations are in the column %r%s.", path, table.headers[whole], said)
             pairs = [*map(_parted, read_texts(table, whole))]
         else:
             found = brief(table.frame.columns)
@@ -119,7 +125,7 @@ def recipe(config: SFTConfig, workspace: Workspace) -> Recipe:
 
 def _in_words(result: Evaluation) -> str:
     found = result.metrics
-    gain = f"{found['gain']:+.3f}{interval_words(estimate_in(found, 'gain').interval, '+.3f')}"
+    gain = gain_words(found, "gain")
     return (
         f"loss {found['loss']:.3f} for each token, a gain of {gain} over {counted(result.episodes, 'row')}\n"
         f"perplexity {found['perplexity']:.2f}, where the initial model has {found['initial_perplexity']:.2f}"

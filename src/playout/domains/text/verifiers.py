@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import urllib3
@@ -153,3 +154,10 @@ class Judge:
 
 
 SHIPPED = {"exact": exact, "math": math}
+
+
+def is_shipped(name: str) -> bool:
+    """A model in a folder of that name comes first, and any other folder does not."""
+    return name in SHIPPED and not any(
+        Path(name, f"{x}.json").exists() for x in ("config", "adapter_config", "run")
+    )
