@@ -22,6 +22,7 @@ from playout.core.types import Episodes, Setup
 from playout.errors import InputError
 from playout.io.terminal import Advance, counted, progress
 from playout.parallel.pool import Pool
+from playout.parallel.ranks import derive_seed
 from playout.parallel.shards import write_shards
 from playout.trainer.config import PlayConfig
 from playout.trainer.results import Evaluation, Figures, summarize, together
@@ -92,7 +93,12 @@ class Player:
         wanted = returns.var() / max((_PRECISION * returns.mean()) ** 2, 1e-30)
         if wanted > len(returns) and (count := int(min(wanted, most(found)))) > len(returns):
             count -= count % problems if count > problems else 0  # so that each problem counts alike
-            found = replace(self, config=replace(self.config, nsamples=count)).figures()
+            kept = [found] if len(returns) % problems == 0 else []  # whole passes need not be played again
+            seed = derive_seed(self.config.seed, "more") if kept else self.config.seed
+            if more := count - len(returns) * len(kept):
+                found = together(
+                    [*kept, replace(self, config=replace(self.config, nsamples=more, seed=seed)).figures()]
+                )
         return replace(summarize([found]), ci95=student_interval(found["return"], found["problem"]))
 
     def figures(self) -> Figures:
