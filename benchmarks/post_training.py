@@ -190,13 +190,15 @@ def calculator(seed: int, threads: int) -> dict[str, float]:
     """The demonstrations have only the first wording of each operation. RL and the test have all three."""
     usual: dict[str, Any] = {"tools": arithmetic.TOOLS, "seed": seed, "threads": threads}
     shown = [*map(arithmetic.demonstration, arithmetic.hard_sums(40, 100 + seed, wordings=1))]
-    prompts = [{key: row[key] for key in ("prompt", "answer")} for row in arithmetic.hard_sums(500, seed)]
+    rows = [{key: row[key] for key in ("prompt", "answer")} for row in arithmetic.hard_sums(260, seed)]
     with tempfile.TemporaryDirectory() as folder:
-        first = SFTConfig(model=MODEL, data=shown, chat_template="chatml", batch_size=4, **usual)
-        taught = playout.train(first, Path(folder, "sft"))
-        second = TextConfig(
-            model=taught, prompts=prompts, reward="exact", steps=25, response_length=64, **usual
-        )
+        first = SFTConfig(model=MODEL, data=shown, chat_template="chatml", batch_size=4, epochs=2, **usual)
+        usual |= {
+            "model": playout.train(first, Path(folder, "sft")),
+            "prompts": rows[60:],
+            "test_prompts": rows[:60],
+        }
+        second = TextConfig(reward="exact", steps=15, response_length=64, **usual)
         return _result(playout.train(second, Path(folder, "rl")))
 
 
