@@ -9,24 +9,41 @@ from typing import Any
 
 from playout.errors import FAILURES, InputError, describe
 
-_IN_MEMORY = "<python>"
+_IN_MEMORY, _USERS = "<python>", "playout_user_"
 
 
 class Given(str):
-    """An object that a Python program gave in place of a name. A run stores only this text."""
+    """An object that a Python program gave in place of a name. A run stores only this text.
+
+    That is MODULE:NAME if the object can be imported so. A script's own cannot, without running it again.
+    """
 
     value: Any
 
     @classmethod
     def of(cls, value: Any) -> "Given":
         name = getattr(value, "__name__", type(value).__name__).strip("<>")
-        given = cls(f"{_IN_MEMORY}:{name if name.isidentifier() else 'object'}")
+        home = _home(value)
+        home = home if home and not home.startswith(("__main__", "__mp_main__", _USERS)) else _IN_MEMORY
+        given = cls(f"{home}:{name if name.isidentifier() else 'object'}")
         given.value = value
         return given
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the text alone, since the object may not pickle."""
-        return str, (str(self),)
+        """Another process gets the text alone, unless it can look the object up."""
+        return (
+            (Given.of, (self.value,))
+            if _home(self.value) in ("__main__", "__mp_main__")
+            else (str, (str(self),))
+        )
+
+
+def _home(value: Any) -> str | None:
+    """The module that has it at its top level."""
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    return (
+        module.__name__ if module and getattr(module, getattr(value, "__name__", ""), None) is value else None
+    )
 
 
 def was_given(spec: str) -> bool:
@@ -54,7 +71,7 @@ def import_object(spec: str) -> Any:
     if isinstance(spec, Given):
         return spec.value
     if was_given(spec):
-        raise InputError(f"{spec} is an object of another process; for workers, name it as FILE.py:NAME")
+        raise InputError(f"{spec} cannot be sent to another process; define it at the top level of a module")
     if not names_object(spec):
         raise InputError(f"expected MODULE:NAME or FILE.py:NAME, found {spec!r}")
     source, _, name = spec.rpartition(":")
@@ -78,7 +95,7 @@ def import_module(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = f"playout_user_{path.stem}"
+    name = _USERS + path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None

@@ -10,7 +10,6 @@ from gymnasium.spaces import Box, Discrete
 import playout
 from playout import InputError
 from playout.domains.gym import GymConfig
-from playout.domains.gym.config import FUNCTIONS
 from tests.kinds import outcome
 
 TAXI, CLIFF = (
@@ -99,7 +98,6 @@ def lake(**arguments):
 def test_a_function_makes_the_environment_from_a_dict_of_arguments():
     config = GymConfig(env_id=lake, env_kwargs={"desc": ["SG"], "is_slippery": False}, steps=2)
     assert playout.train(config, "run").evaluate().mean_return == 1
-    FUNCTIONS.clear()  # as in another process
     again = playout.load("run", trust_code=True)
     assert (again.task.horizon, again.evaluate().mean_return) == (7, 1)
 
@@ -107,16 +105,15 @@ def test_a_function_makes_the_environment_from_a_dict_of_arguments():
 def test_arguments_reach_the_environment_as_they_were_given():
     given, received = {"goal": (1, 2), "prizes": {3: [0.5]}}, []
     config = GymConfig(env_id=lambda **x: received.append(x) or lake(), env_kwargs=given, steps=1)
-    playout.load(playout.train(config, "run").path, trust_code=True).evaluate()
+    playout.load(playout.train(config, "run").path, code=config.env_id).evaluate()
     assert received[0] == received[-1] == given
 
 
-def test_a_closure_is_kept_apart_from_its_twins_and_can_be_given_again():
+def test_a_closure_can_be_given_again():
     near, far = (lambda row=row: lake(desc=[row], is_slippery=False) for row in ("SG", "SFFG"))
-    config, _ = GymConfig(env_id=near, steps=2), GymConfig(env_id=far)
+    config = GymConfig(env_id=near, steps=2)
     assert playout.train(config, "run").evaluate().mean_length == 1
-    FUNCTIONS.clear()
-    with pytest.raises(InputError, match="Pass it as code="):
+    with pytest.raises(InputError, match="pass them as code="):
         playout.load("run", trust_code=True).evaluate()
     with pytest.raises(InputError, match="spaces are not those that the run was trained with"):
         playout.load("run", code=far).evaluate()

@@ -1,9 +1,6 @@
-import itertools
 import json
-import os
-import sys
 from ast import literal_eval
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NoReturn, S
 from tyro.conf import Positional, arg
 
 from playout.errors import InputError, brief
-from playout.io.settings import Count, Natural
+from playout.io.objects import Given
+from playout.io.settings import Count, Natural, OrObject
 from playout.trainer.config import (
     ES_LEARNER,
     POLICY_LEARNERS,
@@ -24,21 +22,17 @@ from playout.trainer.config import (
     RunConfig,
 )
 
-if TYPE_CHECKING:  # Python may give more than a flag can, and `__post_init__` makes strings of it
-    _Maker = str | Callable[..., Any]
+if TYPE_CHECKING:  # Python may give more than a flag can, and `__post_init__` makes a string of it
     _Arguments = str | Mapping[str, Any]
 else:
-    _Maker = _Arguments = str
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
-"""Those that were given as `env_id` in this process, by the names that stand for them."""
+    _Arguments = str
 
 
 @dataclass(frozen=True, kw_only=True)
 class GymConfig(ESConfig, QConfig, LearnConfig, RunConfig):
     """Train on a Gymnasium environment with discrete actions."""
 
-    env_id: Annotated[Positional[_Maker], arg(metavar="ENV_ID")]
+    env_id: Annotated[Positional[OrObject[str]], arg(metavar="ENV_ID")]
     """A registered id such as CartPole-v1, MODULE:ID to import MODULE first, or MODULE:FUNCTION."""
     env_kwargs: _Arguments = "{}"
     """Arguments for the environment, as a JSON object."""
@@ -64,9 +58,7 @@ class GymConfig(ESConfig, QConfig, LearnConfig, RunConfig):
     _formerly: ClassVar[dict[str, int]] = {"batch_steps": 0}
 
     def __post_init__(self) -> None:
-        if callable(self.env_id):
-            object.__setattr__(self, "env_id", _name(self.env_id))
-        elif hasattr(self.env_id, "action_space"):
+        if not isinstance(self.env_id, str | None) and not callable(self.env_id):
             raise InputError("episodes run side by side, so env_id should be a function that makes new ones")
         if isinstance(self.env_kwargs, Mapping):
             object.__setattr__(self, "env_kwargs", _written(dict(self.env_kwargs)))
@@ -83,20 +75,7 @@ class GymConfig(ESConfig, QConfig, LearnConfig, RunConfig):
         def refuse(**arguments: Any) -> NoReturn:
             raise refusal
 
-        return replace(self, env_id=refuse)
-
-
-def _name(function: Callable[..., Any]) -> str:
-    """MODULE:NAME if another process could import it so, and otherwise that with a number."""
-    inner = function.func if isinstance(function, partial) else function
-    home, own = inner.__module__, getattr(inner, "__name__", type(inner).__name__)
-    module = sys.modules.get(home)
-    file = getattr(module, "__file__", None) or ""
-    if file.endswith(".py") and home.startswith(("__main__", "playout_user_")):
-        home = os.path.relpath(file)
-    plain = [f"{home}:{own}"] if home != "__main__" and getattr(module, own, None) is function else []
-    names = itertools.chain(plain, (f"{home}:{own}#{n}" for n in itertools.count(1)))
-    return next(name for name in names if FUNCTIONS.setdefault(name, function) is function)
+        return replace(self, env_id=Given.of(refuse))
 
 
 def _written(arguments: dict[str, Any]) -> str:

@@ -21,11 +21,11 @@ from torch import Tensor
 from playout.core.batch import Batch
 from playout.core.collectors import FilledRollouts
 from playout.core.types import Episodes, Setup, Step
-from playout.domains.gym.config import FUNCTIONS, GymConfig
+from playout.domains.gym.config import GymConfig
 from playout.domains.gym.predict import Predictor, write_policy
 from playout.errors import FAILURES, InputError, PlayoutError, brief, describe
 from playout.io.files import read_manifest, write_manifest
-from playout.io.objects import import_module
+from playout.io.objects import Given, import_module, import_object, was_given
 from playout.io.tables import read_table
 from playout.io.terminal import logger
 from playout.nn.mlp import Part, Spaces
@@ -185,7 +185,7 @@ def prepare(config: GymConfig, data: Path) -> GymConfig:
             TIME_LIMIT,
         )
     # The threshold was set for the environment as it is registered.
-    changed = config.max_episode_steps or _arguments(config) or _function(str(config.env_id))
+    changed = config.max_episode_steps or _arguments(config) or _function(config.env_id)
     if spec and config.steps is None and not changed:
         config = with_defaults(config, stop_at=spec.reward_threshold)
     if config.batch_steps and config.learner not in POLICY_LEARNERS:
@@ -263,13 +263,10 @@ def _arguments(config: GymConfig) -> dict[str, Any]:
 def _function(env_id: str) -> Callable[..., Any] | None:
     """What makes the environment, unless Gymnasium's registry does."""
     source, _, name = env_id.rpartition(":")
-    if env_id in FUNCTIONS or not source or name in gymnasium.registry:
-        return FUNCTIONS.get(env_id)
-    if "#" in name:
-        raise InputError(
-            f"{env_id} stands for a function that cannot be imported. Pass it as code= in Python, or define "
-            "it at the top level of a module and name it with --code MODULE:NAME."
-        )
+    if isinstance(env_id, Given) or was_given(env_id):
+        return import_object(env_id)
+    if not source or name in gymnasium.registry:
+        return None
     found = getattr(import_module(source), name, None)
     if not callable(found) or any(spec.name == name for spec in gymnasium.registry.values()):
         return None
@@ -277,7 +274,7 @@ def _function(env_id: str) -> Callable[..., Any] | None:
 
 
 def _maker(config: GymConfig) -> Callable[[], Env]:
-    env_id, limit, arguments = str(config.env_id), config.max_episode_steps, _arguments(config)
+    env_id, limit, arguments = config.env_id, config.max_episode_steps, _arguments(config)
     find = cache(partial(_function, env_id))
 
     def make() -> Env:
