@@ -24,13 +24,13 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))  # for the made-up shop in examples/
 
 CANDIDATES, K = 10, 5
-SEEDS = range(3)
+SEEDS = range(int(os.environ.get("SLATE_SEEDS", "3")))
 
 
 def on_each_seed(measure: Callable[..., dict], cases: Iterable[tuple]) -> Iterator[tuple[tuple, dict]]:
     """Each case, with the figures that `measure(*case, seed)` gives on every seed.
 
-    Two run at a time, on a core each, or as many as `SLATE_PROCESSES` says.
+    Two run at a time, on a core each, or as many as `SLATE_PROCESSES` says. `SLATE_SEEDS` counts the seeds.
     """
     os.environ |= {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
     processes = int(os.environ.get("SLATE_PROCESSES", "2"))

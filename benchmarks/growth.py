@@ -73,7 +73,9 @@ def write_inputs():
         )
         trials.with_columns(pid=pl.col("trial_id") // 40).write_parquet(f"people-{len(trials)}.parquet")
     click_log(1000).write_csv("clicks.csv")
-    measure("slate", "train", "clicks.csv", "--steps", 5, "--fit-steps", 20, "--out", "slate")
+    measure(
+        "slate", "train", "clicks.csv", "--learner", "rloo", "--steps", 5, "--fit-steps", 20, "--out", "slate"
+    )
     measure("demo", "--out", "maze")
     for job in ("yoked", "fit"):  # so that no row pays for compiling
         measure(

@@ -17,7 +17,7 @@ from examples.slate import click_chances, click_log
 from playout.domains.slate import SlateConfig
 
 LISTS = 2000
-SHORT = {"best_of": 1, "steps": 150, "eval_every": 15, "judges": 2, "device": "cpu"}
+SHORT = {"learner": "rloo", "best_of": 1, "steps": 150, "eval_every": 15, "judges": 2, "device": "cpu"}
 REMEDIES = {
     "None: one evaluator": {"evaluators": 1},
     "The mean of two": {"evaluators": 2},

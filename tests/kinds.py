@@ -86,6 +86,10 @@ def _slate(command="train --evaluators 1"):
     return f"slate {command} clicks.csv --width 4 --fit-steps 4 --judges 2 --batch-size 8"
 
 
+def _slate_search():
+    return _slate("train --learner search --score-column rating")
+
+
 def _slate_online():
     return _slate("online --round-batches 2")
 
@@ -121,6 +125,7 @@ KINDS = {
         _text_reward,
         _text_loop,
         _slate,
+        _slate_search,
         _slate_online,
         _inline,
         _mouselab,

@@ -16,6 +16,7 @@ from tests.toys import ROOT, named
 KIND = {"task train": "passfail", "slate online": "slate-online", "text loop": "text-loop"}
 SHORT = {"mapox": "--explore 1", "merl": "--explore 1", "inverse": "--explore 1 --inverse-steps 1"}
 SHORT |= {"borl": "--explore 1 --trials 1 --trial-steps 1", "es": "--directions 2"}
+SHORT |= {"search": "--evaluators 2"}
 
 
 def cells():

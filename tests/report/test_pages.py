@@ -28,7 +28,7 @@ EXPECTED = {
     "maze": ["Held out: 4 mazes", "Baseline: untrained", "Exact match", "test-3"],
     "text": ["Baseline: before tuning", "Reward against KL", "Responses before and after"],
     "text-reward": ["Baseline: length alone", "Accuracy by confidence"],
-    "slate": ["Baseline: given order", "Claimed against judged", "Phase “evaluator”", "Phase “judge”"],
+    "slate": ["Baseline: given order", "During training", "Phase “evaluator”", "Phase “judge”"],
     "slate-online": ["Baseline: given order", "The online loop", "claimed by the simulator"],
     "mouselab": ["On fresh draws", "Baseline: myopic", "optimal, exactly", "Beliefs on stopping"],
 }

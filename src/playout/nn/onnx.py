@@ -1,5 +1,6 @@
 """A module as an ONNX file, which is written only if onnxruntime gets from it what torch gets."""
 
+import inspect
 import logging
 import os
 import warnings
@@ -28,24 +29,28 @@ def write_onnx(
     *,
     axes: Mapping[str, Sequence[str]] | None = None,
     metadata: Mapping[str, str] | None = None,
+    texts: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
     """Write `module`, whose `forward` takes the `inputs` in order and gives the `outputs`, all on the CPU.
 
     `axes` names the leading axes of each input that may have any size; by default the first is "batch".
     In the examples such an axis needs a size of 2 or more, or torch takes it for a constant.
+    An input in `texts` takes strings, which reach the module as their places in its vocabulary there.
+    Other strings become negative numbers, the same for the same string.
     """
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise InputError(f"{path}: expected the name of a file that ends in .onnx")
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(package, "onnx")
     free = {name: ["batch"] for name in inputs} if axes is None else axes
+    shapes = tuple(dict(enumerate(free.get(name, ()))) for name in inputs)
     with _quiet():
         program = torch.onnx.export(
             module.eval(),
             tuple(inputs.values()),
             input_names=[*inputs],
             output_names=outputs,
-            dynamic_shapes=tuple(dict(enumerate(free.get(name, ()))) for name in inputs),
+            dynamic_shapes=(shapes,) if inspect.getfullargspec(module.forward).varargs else shapes,
             opset_version=_OPSET,
             verbose=False,
         )
@@ -60,8 +65,38 @@ def write_onnx(
     first = {name: x[:1] if "batch" in free.get(name, ())[:1] else x for name, x in inputs.items()}
     for example in (inputs, first):
         _compare(session(content), module, example)
+    for source in model.graph.input:
+        if texts and source.name in texts:
+            _take_text(model, source, texts[source.name])
     with writing_to(path), atomic(path) as scratch:
-        scratch.write_bytes(content)
+        scratch.write_bytes(model.SerializeToString())
+
+
+def _take_text(model: Any, source: Any, vocabulary: Sequence[str]) -> None:
+    """torch knows no strings, so these nodes go in front of its graph."""
+    from onnx import TensorProto
+    from onnx.helper import make_node, make_opsetid
+
+    text, nodes = source.name, model.graph.node
+    known, values, which, shape, others, last, unknown, is_known, token = (f"{text}/{n}" for n in range(9))
+    for node in nodes:
+        node.input[:] = [token if name == text else name for name in node.input]
+    table = {"keys_strings": vocabulary, "values_int64s": range(len(vocabulary)), "default_int64": -1}
+    steps = [
+        make_node("LabelEncoder", [text], [known], domain="ai.onnx.ml", **table),  # type: ignore[arg-type]
+        make_node("Unique", [text], [values, "", which]),
+        make_node("Shape", [text], [shape]),
+        make_node("Reshape", [which, shape], [others]),
+        make_node("Constant", [], [last], value_int=-1),
+        make_node("Sub", [last, others], [unknown]),
+        make_node("Greater", [known, last], [is_known]),
+        make_node("Where", [is_known, known, unknown], [token]),
+    ]
+    for step in reversed(steps):
+        nodes.insert(0, step)
+    source.type.tensor_type.elem_type = TensorProto.STRING
+    if all(opset.domain != "ai.onnx.ml" for opset in model.opset_import):
+        model.opset_import.append(make_opsetid("ai.onnx.ml", 2))
 
 
 def session(model: bytes | Path | str) -> Any:

@@ -40,14 +40,6 @@ def trained(tmp_path_factory):
     """A run on 4,000 of the shop's lists."""
     folder = tmp_path_factory.mktemp("trained")
     click_log(4000).write_parquet(folder / "log.parquet")
-    config = SlateConfig(
-        log=folder / "log.parquet",
-        steps=50,
-        fit_steps=100,
-        evaluators=1,
-        judges=4,
-        best_of=1,
-        test_share=0.4,
-        batch_size=64,
+    return playout.train(
+        SlateConfig(log=folder / "log.parquet", fit_steps=150, test_share=0.4), folder / "run"
     )
-    return playout.train(config, folder / "run")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout.domains.slate.estimates import conclude
-from playout.domains.slate.findings import in_words
+from playout.domains.slate.findings import Words, in_words
 from playout.domains.slate.metrics import (
     agreement,
     auc,
@@ -54,7 +54,8 @@ def test_over_every_logged_list_each_estimator_gives_the_true_value(target, mode
     weights = importance_weights(
         torch.tensor([target[:2]]), torch.tensor(logged), torch.tensor(chances), torch.tensor(True)
     )
-    found = off_policy_estimates(weights.numpy(), clicks, np.full(clicks.shape, model))
+    claims = np.full(clicks.shape, model)
+    found = off_policy_estimates(weights.numpy(), clicks, claims, claims, clicks >= 0, False)
     assert found.pop("effective_sample_size") == pytest.approx(logged.count(target[:2]))
     assert found.pop("mean_weight") == pytest.approx(1)
     assert found == pytest.approx(dict.fromkeys(found, sum(responses(*target[:2]))), abs=1e-6)
@@ -81,4 +82,4 @@ def test_a_lift_is_shown_only_if_the_judges_agree_on_it(gains, shown):
     baseline = np.random.default_rng(0).uniform(size=(50, 1)).repeat(3, 1)
     result = conclude(baseline + gains, baseline, np.arange(50), np.ones(50), {})
     assert result.metrics["lift_shown"] is shown
-    assert ("No lift can be shown" in in_words(result, "the judge", "clicks")) is not shown
+    assert ("No lift can be shown" in in_words(result, Words())) is not shown

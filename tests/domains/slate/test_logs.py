@@ -139,9 +139,9 @@ def test_unseen_values_are_told_apart_and_missing_numbers_are_average(dataset):
     cells = pl.DataFrame(
         {"item_id": ["new"] * 3, "kind": ["x", "y", "x"], "price": [None, 1e30, 30.0], "rating": [3.0] * 3}
     )
-    side = dataset.schema.items.encode(cells, torch.arange(3))
-    assert side.categories.tolist() == [[-1, -1], [-1, -2], [-1, -1]]
-    assert side.numbers[:2, 0].tolist() == [0, 5]
+    numbers, categories = dataset.schema.items.encode(cells)
+    assert categories.tolist() == [[-1, -1], [-1, -2], [-1, -1]]
+    assert numbers[:2, 0].tolist() == [0, 5]
 
 
 def test_a_vector_may_be_missing_later_but_not_of_another_length(shop, read):

@@ -86,7 +86,7 @@ def test_the_broadcasting_gru_cell_is_torchs():
 
 def test_a_curve_joins_the_quantiles_by_straight_lines_and_averages_zero(read, shop, monkeypatch):
     monkeypatch.setattr("playout.domains.slate.models.encoder._CACHED", 100)
-    data = read(shop.with_columns(rating=pl.col("rating").clip(lower_bound=2.5)))
+    data = read(shop.with_columns(rating=pl.col("rating").clip(lower_bound=2.5)), learner="rloo")
     numbers, train = data.schema.items.numbers, data.part("train").candidates()
     assert [len(number.ramps) for number in numbers] == [4, 3]
     curves, items = _Curves(numbers).eval(), train.pool.items

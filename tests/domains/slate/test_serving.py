@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -15,7 +17,8 @@ from playout.core.backend import seeded_globals
 from playout.domains import slate
 from playout.domains.slate.models.generator import Shape, make_networks
 from playout.domains.slate.models.numpy_twin import NumpyReranker
-from playout.domains.slate.reranker import Reranker, _as_frame, _modules
+from playout.domains.slate.models.played import Played, _modules
+from playout.domains.slate.reranker import Reranker, _as_frame
 
 CANDIDATES = click_log(12, seed=1).drop("position", "click", "propensity")
 STORED = Path(__file__).parents[2] / "stored"
@@ -78,7 +81,9 @@ def test_the_path_for_one_request_equals_the_rollout(shape, columns, shop, read)
         for name, weights in modules.named_parameters():
             weights.data += torch.randn_like(weights) * (0.05 if "encoders" in name else 0.3)
     single = NumpyReranker(networks.policy, networks.evaluator.model, schema.comparable)
-    fast, plain = (Reranker(schema, networks, 1, torch.device("cpu"), path) for path in (single, None))
+    fast, plain = (
+        Reranker(schema, Played(networks, torch.device("cpu"), path), 1) for path in (single, None)
+    )
     known = described(shop.head(40).with_columns(list_id=0).unique("item_id", maintain_order=True))
 
     @settings(max_examples=12)
@@ -95,7 +100,15 @@ def test_candidates_that_are_alike_keep_their_order_alone_and_in_a_batch(reranke
     twins = CANDIDATES[[0] * 7].with_columns(item_id=pl.format("new{}", pl.int_range(7)))
     batch = pl.concat([twins, twins.with_columns(pl.col("list_id") + 1)])
     for rows in (twins, batch):
-        assert reranker.rerank(rows, 4, best_of=1)["rank"][:7].to_list() == [1, 2, 3, 4, None, None, None]
+        assert reranker.rerank(rows, 4)["rank"][:7].to_list() == [1, 2, 3, 4, None, None, None]
+
+
+def test_the_default_reranker_serves_without_torch(trained):
+    code = f"""import sys; from playout.domains import slate
+reranker = slate.load({str(trained.path)!r})
+rows = reranker.rerank({CANDIDATES.head(5).to_dicts()}, rules={{"cap": {{"kind": 2}}}})
+assert rows["rank"].min() == 1 and "torch" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_stored_run_with_no_first_entropy_goes_on_with_a_constant_bonus():
@@ -107,7 +120,7 @@ def test_a_stored_run_with_no_first_entropy_goes_on_with_a_constant_bonus():
 
 def test_a_large_batch_is_ranked_in_parts_to_the_same_result(reranker, monkeypatch):
     whole = reranker.rerank(CANDIDATES)
-    monkeypatch.setattr("playout.domains.slate.reranker._ROWS", 20)
+    monkeypatch.setattr("playout.domains.slate.models.search._PAIRS", 20)
     assert reranker.rerank(CANDIDATES)["rank"].equals(whole["rank"])
 
 

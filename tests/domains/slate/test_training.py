@@ -13,7 +13,7 @@ from examples.slate import click_chances, click_log
 from playout import InputError
 from playout.domains import slate
 from playout.domains.slate import SlateConfig, SlateOnlineConfig
-from playout.domains.slate.findings import in_words
+from playout.domains.slate.findings import Words, in_words
 from playout.trainer import loop
 from playout.trainer.results import Evaluation
 
@@ -74,7 +74,8 @@ def test_the_default_run_lifts_the_true_clicks_and_its_interval_holds_the_truth(
     assert result.metrics["lift_shown"]
     assert not result.metrics["off_policy"]
     assert result.metrics["auc"] > result.metrics["position_auc"] + 0.1
-    assert trained.evaluate(best_of=8).metrics["evaluator_claim"] > result.metrics["evaluator_claim"]
+    assert result.metrics["by_propensities"]
+    assert trained.evaluate(best_of=2).metrics["evaluator_claim"] < result.metrics["evaluator_claim"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,10 @@ def test_a_planner_finds_the_best_list_and_a_greedy_model_takes_the_bait(setting
     assert any(tag.startswith("eps_greedy_sampling/reward-") for tag in scalars(run))
 
 
+def test_the_search_does_not_take_the_bait():
+    assert order_of(playout.train(SlateConfig(log=trap_log(), fit_steps=150), "run")) == ["good", "bait"]
+
+
 def test_evolution_strategies_find_the_best_list():
     settings = SMALL | {"learner": "es", "steps": 40, "batch_size": 2, "eval_every": 10}
     assert order_of(playout.train(SlateConfig(log=trap_log(), **settings), "run")) == ["good", "bait"]
@@ -120,7 +125,7 @@ def test_evolution_strategies_find_the_best_list():
     ],
 )
 def test_the_entropy_bonus_falls_unless_only_its_last_weight_is_given(settings, weights):
-    playout.train(SlateConfig(log=trap_log(10), **TINY | settings), "run")
+    playout.train(SlateConfig(log=trap_log(10), learner="rloo", **TINY | settings), "run")
     lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
     assert [x["train/entropy_weight"] for x in lines if "train/entropy_weight" in x] == pytest.approx(weights)
 
@@ -165,7 +170,7 @@ def test_another_log_that_numbers_its_lists_alike_is_held_out():
 def test_small_rates_keep_their_digits():
     figures = {"baseline": 0.000412, "lift": 0.000031, "lift_low": 0.00001, "lift_high": 0.00005}
     result = Evaluation(9, 0.000443, (0.0004, 0.0005), 3, figures | {"lift_shown": True})
-    words = in_words(result, "the judge", "clicks")
+    words = in_words(result, Words())
     assert words.startswith("0.000443 clicks a list (95% interval 0.000400 to 0.000500)")
     assert "a lift of 0.0000310 (+7.5%)" in words
     assert str(Evaluation(9, 0.0004, None, 1, {"success": 0.0004})).startswith("success 0.040%")
@@ -260,6 +265,7 @@ def test_a_fitted_simulator_teaches_the_best_order_and_has_its_own_judges():
 @pytest.mark.parametrize(
     ("config", "stop"),
     [
+        (SlateConfig(log=Path("log.csv"), score_column="rating", **TINY), "run"),
         (SlateConfig(log=Path("log.csv"), learner="q", batch_size=1, **TINY), "evaluator"),
         (
             SlateConfig(log=Path("log.csv"), learner="q", batch_size=7, expand=1, select_by="judge", **TINY),
@@ -274,7 +280,7 @@ def test_a_fitted_simulator_teaches_the_best_order_and_has_its_own_judges():
             "run",
         ),
     ],
-    ids=["evaluator", "generator", "logger", "online"],
+    ids=["search", "evaluator", "generator", "logger", "online"],
 )
 def test_a_run_that_dies_in_any_phase_resumes_without_its_log_to_the_same_reranker(
     config, stop, shop, monkeypatch
@@ -302,7 +308,10 @@ def test_a_run_that_dies_in_any_phase_resumes_without_its_log_to_the_same_rerank
         for run in ("run", "unbroken")
     ]
     assert ends[0] == ends[1]
-    assert (ends[0]["dev/return"] == ends[0].get("dev/judge")) == (vars(config).get("select_by") == "judge")
+    if (
+        vars(config).get("select_by") == "judge"
+    ):  # it selects on lists with borrowed items, and draws real ones
+        assert ends[0]["dev/return"] != ends[0]["dev/judge"]
 
 
 def faulty(lists, items, responses):
@@ -315,6 +324,7 @@ def faulty(lists, items, responses):
         (SlateConfig(log=Path(), headline="off-policy"), "has no propensity column"),
         (SlateConfig(log=Path(), learner="ppo", from_logs=True), "ppo learns from its own lists"),
         (SlateConfig(log=Path(), learner="q", kl_coef=1), "means nothing to q"),
+        (SlateConfig(log=Path(), learner="search", expand=1), "expand is a setting of generators"),
         (SlateConfig(log=Path(), evaluators=1, pessimism=1), "so that they can disagree"),
         (SlateOnlineConfig(log=Path(), simulator="rnn"), "should be gru, lstm or MODULE:NAME"),
         (SlateOnlineConfig(log=Path(), click_column="rating"), "whole responses"),

@@ -6,7 +6,7 @@ from annotated_types import Interval
 from tyro.conf import Positional, arg
 
 from playout.io.objects import names_object
-from playout.io.settings import Count, NonNegative
+from playout.io.settings import Count, Natural, NonNegative
 from playout.trainer.config import (
     ES_LEARNER,
     GRADED,
@@ -23,12 +23,14 @@ from playout.trainer.config import (
 LogFormat = Literal["auto", "table", "yandex", "mind", "letor", "npz"]
 GeneratorKind = Literal["pointer", "gru", "mlp"]
 EvaluatorKind = Literal["gru", "bigru", "transformer", "pointwise"]
+Headline = Literal["auto", "judge", "off-policy"]
+File = Annotated[Path | None, arg(metavar="FILE")]
 Columns = Annotated[tuple[str, ...], arg(metavar="NAME [NAME ...]")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Log:
-    """What both ways of training share: how the log is read, and the size of the networks."""
+class _Table:
+    """How a log is read."""
 
     log: Annotated[Positional[Path], arg(metavar="LOG")]
     """A table with a row for each candidate; or a Yandex, MIND or LETOR file; or a folder of npz shards."""
@@ -36,6 +38,10 @@ class _Log:
     """The layout of the log. auto goes by its name and its first line."""
     allow_pickle: bool = False
     """Read the pickled arrays in npz shards."""
+    items: File = None
+    """A table with a row for each item, whose columns are joined to the log by the item column."""
+    users: File = None
+    """A table with a row for each user, joined by user_id, or else by its first column that the log has."""
     list_column: str = "list_id"
     """The column that names a row's list."""
     position_column: str = "position"
@@ -45,7 +51,7 @@ class _Log:
     click_column: str = "click"
     """The column with the user's response: 0 or 1, or any number from 0 up."""
     propensity_column: str | None = None
-    """The chance of that item at that position, given the earlier picks. By default propensity, if any."""
+    """The chance of that item at that position. By default propensity or propensity_score, if any."""
     time_column: str | None = None
     """What --split time goes by. By default time, timestamp, datetime or date, if any."""
     session_column: str | None = None
@@ -58,6 +64,25 @@ class _Log:
     """Features that are categories, though they look like numbers."""
     ignore_columns: Columns = ()
     """Columns that are no features, such as those only known after the click."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ranker:
+    """What is known of the ranker that wrote the log, and what the new lists are compared with."""
+
+    score_column: str | None = None
+    """The score, or the rank, by which the logging ranker ordered each list."""
+    propensity_kind: Literal["sequential", "item-position"] | None = None
+    """Whether a propensity is given the items above, or whatever they are, as in the Open Bandit data.
+    By default item-position for a column named propensity_score, and otherwise sequential."""
+    baseline_column: str | None = None
+    """The ranks, from 1, that a lift is measured against. By default, the logged order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Log:
+    """What both ways of training share: how the log is split, and the size of the networks."""
+
     split: Literal["random", "time"] = "random"
     """How whole lists are held out. time takes the latest, or with no time column the last in the file."""
     test_share: Annotated[float, Interval(gt=0, lt=1)] = 0.2
@@ -78,7 +103,7 @@ class _Log:
     fit_steps: Count | None = None
     """Optimiser steps for each click model. By default, from the size of the log."""
     judges: Annotated[int, Interval(ge=2)] = 8
-    """How many click models judge the result, each fitted to its own resample of the held-out lists."""
+    """How many click models judge a generator, each fitted to its own resample of the held-out lists."""
 
 
 _VALUES = {"learning_rate": 5e-3, "minibatches": 2, "gamma": 1.0, "epsilon": 0.2, "target_every": 20}
@@ -87,21 +112,24 @@ _ROUND = {"learning_rate": 5e-3, "epsilon": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
-    """Fit an evaluator to a click log, train a list generator against it, and estimate the lift.
+class SlateConfig(ESConfig, _Ranker, _Log, _Table, QConfig, LearnConfig, RunConfig):
+    """Fit a click model to a log, build the lists that it likes best, and estimate their lift.
 
-    The estimate comes from held-out lists, which neither of them has seen.
+    The estimate comes from held-out lists, and is given only if the log can tell position from merit.
     """
 
-    learner: Literal["auto", "rloo", "ppo", "grpo", "q", "double-q", "sarsa", "mc", "es", "supervised"] = (
-        "auto"
-    )
-    """How the generator learns. auto is rloo; q with --from-logs; supervised for MIND and LETOR."""
+    learner: Literal[
+        "auto", "search", "rloo", "ppo", "grpo", "q", "double-q", "sarsa", "mc", "es", "supervised"
+    ] = "auto"
+    """search builds each list by beam search, and the others train a generator. auto is search; rloo if a
+    setting of generators is given; q with --from-logs; supervised for MIND and LETOR."""
+    rules: File = None
+    """A TOML file of items to pin, values to exclude and categories to cap."""
     first_entropy: NonNegative | None = None
     """Weight of the entropy bonus at the start, from which it falls to --entropy. By default 0.05, or
     if --entropy is given, that throughout."""
     evaluator: EvaluatorKind | None = None
-    """The click model that gives the reward. By default bigru, or pointwise for MIND and LETOR."""
+    """The click model that rewards a generator. By default bigru, or pointwise for MIND and LETOR."""
     evaluators: Count = 2
     """How many evaluators to fit. The reward is their mean."""
     pessimism: NonNegative = 0.0
@@ -111,9 +139,9 @@ class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
     select_by: Literal["evaluator", "judge"] = "evaluator"
     """Whose opinion of the validation lists picks the weights to keep."""
     best_of: Count | None = None
-    """Serve the evaluator's pick of this many lists. By default 2, or 1 with --from-logs, --kl-coef or
-    --pessimism, and for MIND and LETOR."""
-    headline: Literal["auto", "judge", "off-policy"] = "auto"
+    """Serve the evaluator's pick of this many lists. By default a beam of 16 for search; for a generator 2,
+    or 1 with --from-logs, --kl-coef or --pessimism, and for MIND and LETOR."""
+    headline: Headline = "auto"
     """Which estimate leads. auto is the doubly robust one if enough logged lists match, else the judge's."""
     batch_size: Count = 128
     eval_every: Count = 50
@@ -121,6 +149,7 @@ class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
 
     _unsuited: ClassVar[dict[str, str]] = {"buffers": GRADED}
     _learners: ClassVar[Learners] = {
+        "search": {"learning_rate": 2e-2},
         "rloo": POLICY_LEARNERS["rloo"] | _POLICY,
         "grpo": POLICY_LEARNERS["grpo"] | _POLICY,
         "ppo": POLICY_LEARNERS["ppo"] | _POLICY | {"epochs": 1, "minibatches": 2, "gamma": 1.0, "lam": 0.9},
@@ -132,11 +161,12 @@ class SlateConfig(ESConfig, _Log, QConfig, LearnConfig, RunConfig):
     }
 
     def _defaults(self) -> dict[str, Any]:
-        return {"steps": {"rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}.get(self.learner, 700)}
+        steps = {"search": 250, "rloo": 1000, "ppo": 1000, "grpo": 1000, "es": 200}
+        return {"steps": steps.get(self.learner, 700)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlateOnlineConfig(_Log, QConfig, LearnConfig, RunConfig):
+class SlateOnlineConfig(_Log, _Table, QConfig, LearnConfig, RunConfig):
     """Train a policy that sees the user's response to each item, in rounds against a frozen simulator.
 
     An update is a round: collect episodes, train one pass on them, and test greedily.
@@ -174,4 +204,22 @@ class SlateOnlineConfig(_Log, QConfig, LearnConfig, RunConfig):
         return {"simulator": self.simulator} if names_object(self.simulator) else {}
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(_Ranker, _Table):
+    """Estimate the clicks that any ranking of a log's candidates would get, and its lift.
+
+    The ranking must not have been trained on these clicks.
+    """
+
+    rank_column: str
+    """Each row's place in the ranking to judge, from 1. Empty for a candidate that it leaves out."""
+    k: Count | None = None
+    """The most items in a list. By default, as in the longest logged list."""
+    headline: Headline = "auto"
+    """Which estimate leads. auto is the off-policy one if enough logged lists match, else the judge's."""
+    seed: Natural = 0
+    """Decides every random choice."""
+
+
 LogConfig = SlateConfig | SlateOnlineConfig
+ReadConfig = LogConfig | EvaluateConfig

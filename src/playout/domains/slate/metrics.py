@@ -5,6 +5,9 @@ With μ_j the logged chance of the j-th pick, w_k = Π_{j≤k} π_j / μ_j. Here
 request, so w_k is 0 unless its first k picks are the logged ones. The cascade estimators
 (McInerney et al. 2020, arXiv 2007.12986; Kiyohara et al. 2022, arXiv 2202.01562) assume that
 a response does not depend on later items. The whole-list ones assume nothing.
+
+If μ_k is by item and position, whatever is above, then w_k = π_k / μ_k (Li et al. 2018, arXiv 1804.10488).
+That assumes that a response depends on no other item, beyond what the doubly robust form's model knows.
 """
 
 import numpy as np
@@ -13,6 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.float64]
+
+ENOUGH = 200  # the effective sample size that an estimate may rest on
+MEAN_WEIGHT = (0.8, 1.25)  # it is 1 if the logging policy could have shown every new list
 
 
 def auc(scores: Floats, clicked: NDArray[np.bool_]) -> float:
@@ -59,26 +65,57 @@ def agreement(items: NDArray[np.int64], places: NDArray[np.int64]) -> float:
     return float((np.mean((alike[pair] - 1)[again] / (showings[item] - 1)[again]) - chance) / (1 - chance))
 
 
-def importance_weights(actions: Tensor, logged: Tensor, propensities: Tensor, valid: Tensor) -> Tensor:
-    """w, [B, T]. Past the end of a list it stays as it was."""
-    return torch.where(valid, (actions == logged) / propensities.double(), 1).cumprod(1)
+def importance_weights(
+    actions: Tensor, logged: Tensor, propensities: Tensor, valid: Tensor, by_position: bool = False
+) -> Tensor:
+    """w, [B, T]. Past the end of a list, a product stays as it was."""
+    ratios = torch.where(valid, (actions == logged) / propensities.double(), 1)
+    return ratios if by_position else ratios.cumprod(1)
 
 
-def doubly_robust(weights: Floats, clicks: Floats, model: Floats) -> Floats:
-    """Σ_k p̂_k + w_k·(r_k − p̂_k) for each list, where `model` p̂ is for π's list and has not seen `clicks`."""
-    return (model + weights * (clicks - model)).sum(1)
+def effective_size(weights: Floats) -> float:
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
 
-def off_policy_estimates(weights: Floats, clicks: Floats, model: Floats) -> dict[str, float]:
-    """Clicks a list by each estimator. A self-normalised one is NaN unless some list matches in full."""
-    whole, total = weights[:, -1], clicks.sum(1)
+def lacks_support(weights: Floats, valid: NDArray[np.bool_]) -> bool:
+    """Whether the weights at some place are surely far from averaging 1."""
+    places = (x[kept] for x, kept in zip(weights.T, valid.T, strict=True))
+    return any(
+        abs(x.mean() - 1) > max(0.2, 4 * x.std() / len(x) ** 0.5) for x in places if effective_size(x) >= 30
+    )
+
+
+def doubly_robust(weights: Floats, clicks: Floats, model: Floats, fitted: Floats | None = None) -> Floats:
+    """Σ_k p̂_k + w_k·(r_k − p̂_k) for each list, where `model` p̂ is for π's list and has not seen `clicks`.
+
+    If the lists that match at a place may differ above it, the second p̂ is `fitted` to the logged list.
+    """
+    return (model + weights * (clicks - (model if fitted is None else fitted))).sum(1)
+
+
+def off_policy_estimates(
+    weights: Floats,
+    clicks: Floats,
+    model: Floats,
+    fitted: Floats,
+    valid: NDArray[np.bool_],
+    by_position: bool,
+) -> dict[str, float]:
+    """Clicks a list by each estimator. A self-normalised one is NaN if nothing matches."""
+    whole, total, used = weights[:, -1], clicks.sum(1), valid.any(0)
     with np.errstate(invalid="ignore"):
-        return {
-            "ips": float(np.mean(whole * total)),
-            "snips": float(whole @ total / whole.sum()),
-            "cascade_ips": float((weights * clicks).sum(1).mean()),
-            "cascade_snips": float(((weights * clicks).sum(0) / weights.sum(0)).sum()),
-            "doubly_robust": float(doubly_robust(weights, clicks, model).mean()),
-            "effective_sample_size": float(np.nan_to_num(whole.sum() ** 2 / (whole @ whole))),
-            "mean_weight": float(whole.mean()),
+        rates = (weights * clicks).sum(0) / (weights * valid).sum(0)
+        by_place = {
+            "ips": float((weights * clicks).sum(1).mean()),
+            "snips": float(rates[used] @ valid.mean(0)[used]),
         }
+        by_list = {"ips": float(np.mean(whole * total)), "snips": float(whole @ total / whole.sum())}
+    figures = by_place if by_position else by_list | {f"cascade_{name}": x for name, x in by_place.items()}
+    places = [
+        x[kept] for x, kept in zip(weights.T, valid.T, strict=True) if 2 * kept.sum() >= valid.sum(0).max()
+    ]
+    return figures | {
+        "doubly_robust": float(doubly_robust(weights, clicks, model, fitted).mean()),
+        "effective_sample_size": min(map(effective_size, places if by_position else [whole])),
+        "mean_weight": float(weights[valid].mean() if by_position else whole.mean()),
+    }

@@ -14,14 +14,23 @@ from playout.core.choose import Forced, Greedy
 from playout.core.collectors import Replay
 from playout.core.rollout import rollout
 from playout.core.types import Episodes, Metrics
-from playout.domains.slate.common import reranker_recipe, setup_of, store_log, with_borrowed
+from playout.domains.slate.common import (
+    for_generator,
+    order_figures,
+    reranker_recipe,
+    setup_of,
+    store_log,
+    with_borrowed,
+)
 from playout.domains.slate.config import SlateOnlineConfig
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests
-from playout.domains.slate.estimates import conclude, fixed_positions, provenance
+from playout.domains.slate.estimates import conclude, provenance
 from playout.domains.slate.learners import ResponseFit, optimizer_for, rl_scalars
 from playout.domains.slate.models.clicks import Architecture, ClickModel, FrozenModel
 from playout.domains.slate.models.generator import Shape, make_networks
+from playout.domains.slate.models.played import generator_state
+from playout.domains.slate.ordering import Ordering
 from playout.domains.slate.stages import fit_clicks, fit_judge
 from playout.domains.slate.task import (
     Chances,
@@ -50,7 +59,8 @@ def prepare(config: SlateOnlineConfig, data: Path) -> SlateOnlineConfig:
         if getattr(config, name) is not None:
             raise InputError(f"{name} means nothing to slate online; see --round-batches")
     config = resolved(config)
-    config, schema = store_log(config, data, needs_clicks=fitted or config.from_logs)
+    stored = store_log(config, data, needs_clicks=fitted or config.from_logs)
+    config, schema = for_generator(config, stored), stored.schema
     if fitted and not (schema.graded and schema.top < _LEVELS):
         raise InputError(
             f"a fitted simulator draws whole responses below {_LEVELS}, and {config.log} "
@@ -83,7 +93,7 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
     shape = Shape(config.learner, config.generator, config.width)
     networks, task = make_networks(schema, shape), SlateTask(schema.k, simulated(simulator))
     stored = replace(stored, schema=schema)
-    setup = setup_of(config, stored, task, networks, None)
+    setup = setup_of(config, workspace, stored, task, networks.policy, None)
 
     def start() -> Learner:
         """A round is one pass over fresh episodes."""
@@ -128,7 +138,9 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
             )
         found = (served := player(request)).figures()
         figures = {"simulator_claim": float(found["claim"].mean())} if other else {}
-        figures |= {"fixed_positions": fixed_positions(test)} if other else {}
+        figures |= (
+            order_figures(Ordering(stored, model.appeal, test), served.setup.test, False) if other else {}
+        )
         figures |= provenance(served.setup.test, stored) if other or config.from_logs else {}
         query = served.setup.test.query.numpy()[found["problem"]]
         return conclude(found["judged"], found["given"], query, found["length"], figures)
@@ -136,10 +148,8 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
     return reranker_recipe(
         workspace,
         stored,
-        shape,
-        networks,
+        partial(generator_state, shape, networks, 1),
         player,
-        source=lambda result: "the judge" if other else "your simulator",
         stages=[*stages, Stage("training", networks.policy, config, start, validate, _scalars)],
         setup=lambda: setup,
         evaluate=evaluate,

@@ -1,141 +1,124 @@
-"""The re-ranker that a service loads: one file, one object, one method."""
+"""The re-ranker that a service loads: one file, one object, one method. The default one needs no torch."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
-import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from playout.algorithms.q import at, q_values
-from playout.core.backend import limited_threads, pick_device, seeded_globals
-from playout.core.batch import take
-from playout.core.choose import Greedy
-from playout.core.episodes import best_attempts
-from playout.core.rollout import rollout
-from playout.core.types import Episodes
-from playout.domains.slate.data.cells import is_id, read_cells
+from playout.domains.slate.data.cells import is_id, names_in, numbers_in, read_cells
 from playout.domains.slate.data.formats import open_log
-from playout.domains.slate.data.log import names_in, require_columns, with_zeros
-from playout.domains.slate.data.requests import SERVED, Pool, Requests, check_size
-from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.models.generator import Generator, Networks, Shape, make_networks
-from playout.domains.slate.models.numpy_twin import NumpyReranker
-from playout.domains.slate.task import Attempts, SlateTask, as_recorded, lists_of
+from playout.domains.slate.data.log import require_columns, with_zeros
+from playout.domains.slate.data.schema import SERVED, Schema, check_size
+from playout.domains.slate.data.sides import SideTable, columns_of, kept_copy, with_sides
+from playout.domains.slate.models.served import Batch, Picked, Searcher
+from playout.domains.slate.rules import GivenRules, Limits, Rules, without_repeats
 from playout.errors import InputError, blaming_excess, brief, describe
 from playout.io.folder import RunFolder
-from playout.io.tables import Table, column_key, joined
-from playout.trainer.storage import load_state, load_weights, save_state
+from playout.io.states import filled, read_state
+from playout.io.tables import Table, column_key, joined, read_table
 
 Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
+Side = Candidates | str | os.PathLike[str] | None
 
-_FILE = "reranker.safetensors"
-_ROWS = 10_000  # candidates ranked at once
+FILE = "reranker.safetensors"
 _FEW = 50
+_REQUEST = Path("candidates")
+
+
+class _Engine(Protocol):
+    @property
+    def reads(self) -> str | None:
+        """The role of a column that it uses, if there is one, besides the features."""
+
+    def __call__(self, batch: Batch, k: int, best_of: int, backfill: bool) -> Iterator[Picked]: ...
 
 
 class Reranker:
     """Get one from `playout.domains.slate.load`."""
 
     def __init__(
-        self,
-        schema: Schema,
-        networks: Networks,
-        best_of: int,
-        device: torch.device,
-        twin: NumpyReranker | None,
+        self, schema: Schema, engine: _Engine, best_of: int, sides: Sequence[SideTable] = ()
     ) -> None:
-        self._schema, self._networks, self._best_of, self._device = schema, networks, best_of, device
-        self._twin = twin
+        self._schema, self._engine, self._best_of, self._sides = schema, engine, best_of, sides
         self._warned: set[str] = set()
 
     def rerank(
-        self, candidates: Candidates, k: int | None = None, *, best_of: int | None = None
+        self,
+        candidates: Candidates,
+        k: int | None = None,
+        *,
+        best_of: int | None = None,
+        rules: GivenRules | None = None,
+        backfill: bool = False,
     ) -> pl.DataFrame:
         """The rows of `candidates`, in order, with a `rank` (from 1; null if not chosen) and a `score`.
 
         `candidates` is a polars or pandas frame, a dict of columns or a list of dicts, with the
         feature columns of the training log. Rows with the same list id are one request, and
-        with no such column all are. `k` and `best_of` are by default as in training.
+        with no such column all are. `k`, `best_of` and `rules` replace the re-ranker's own.
+        `backfill` adds a column of that name, with the order of the candidates that are left.
         """
         frame = _as_frame(candidates)
-        return _with_ranks(frame, self._ranks(Table.from_frame(frame, Path("candidates")), k, best_of))
+        return _with_ranks(frame, self._ranks(Table.from_frame(frame, _REQUEST), k, best_of, rules, backfill))
 
-    def _ranks(self, table: Table, k: int | None, best_of: int | None) -> list[pl.Series]:
+    def _ranks(
+        self, table: Table, k: int | None, best_of: int | None, rules: GivenRules | None, backfill: bool
+    ) -> list[pl.Series]:
         for name, value in (("k", k), ("best_of", best_of)):
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):
                 raise InputError(f"{name} should be a whole number from 1 up, found {brief(value)}")
         k, best_of = int(k or self._schema.k), int(best_of or self._best_of)
-        if best_of > 1 and self._networks.evaluator is None:
-            raise InputError("best_of needs a click model to pick a list, and a slate online run has none")
-        rank, score = np.zeros(len(table), np.int64), np.zeros(len(table))
+        in_force = self._schema.rules if rules is None else Rules.read(rules)
+        (rank, later), score = np.zeros((2, len(table)), np.int64), np.zeros(len(table))
         if len(table):
-            with blaming_excess({"k": k, "best_of": best_of}), limited_threads(1), torch.inference_mode():
-                requests, source = self._requests(table, k)
-                for rows, places, scores in self._picks(requests, k, best_of):
-                    rank[source[rows]], score[source[rows]] = places + 1, scores
-        ranks = pl.Series("rank", [r or None for r in rank.tolist()], dtype=pl.Int64)
-        return [ranks, pl.Series("score", score)]
+            with blaming_excess({"k": k, "best_of": best_of}):
+                batch, source = self._batch(table, k, in_force)
+                for picked in self._engine(batch, k, best_of, backfill):
+                    rows = source[picked.rows]
+                    rank[rows], score[rows] = picked.places + 1, picked.scores
+                    if backfill:
+                        later[source[picked.others]] = picked.turns + 1
+        whole = {"rank": rank} | ({"backfill": later} if backfill else {})
+        ranks = [
+            pl.Series(name, [x or None for x in places.tolist()], pl.Int64) for name, places in whole.items()
+        ]
+        return [ranks[0], pl.Series("score", score), *ranks[1:]]
 
-    def _picks(self, requests: Requests, k: int, best_of: int) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Chosen rows of the pool, their places in their lists, and their scores."""
-        if self._twin is not None and len(requests) == 1:
-            picks, scores = self._twin(requests.pool, int(requests.length), best_of)
-            yield picks, np.arange(len(picks)), scores
-            return
-        for part in _parts(requests, _ROWS // best_of):
-            episodes = self._play(part, k, best_of)
-            rows, valid = lists_of(episodes).rows.cpu().numpy(), episodes.valid.cpu().numpy()
-            yield rows[valid], valid.nonzero()[1], self._scores(episodes).cpu().numpy()[valid]
-
-    def _requests(self, table: Table, k: int) -> tuple[Requests, NDArray[np.int64]]:
-        """The requests, and for each row of their pool its row in the table."""
+    def _batch(self, table: Table, k: int, rules: Rules) -> tuple[Batch, NDArray[np.int64]]:
+        """The requests end to end, and for each of their rows its row in the table."""
         schema, roles = self._schema, self._schema.roles
-        require_columns(table.path, schema.kinds, set(table.frame.columns))
+        require_columns(table.path, schema.kinds, columns_of(table, self._sides))
         numbers: dict[str, int] = {}
         names = names_in(table, roles.list).to_list() if roles.list in table else [""] * len(table)
-        owner = np.array([numbers.setdefault(name, len(numbers)) for name in names])
-        source, count = np.argsort(owner, kind="stable"), torch.from_numpy(np.bincount(owner))
-        entry = torch.from_numpy(source)
-        cells = schema.with_vectors(read_cells(table, schema.kinds), table.path)
-        clicks = torch.zeros(len(table))
-        if self._networks.evaluator is None and roles.click in table:
-            responses = table.numbers(roles.click, optional=True).fill_null(0)
-            clicks = torch.from_numpy(responses.to_numpy()[source]).float()
-        items, users = (side.encode(cells, entry) for side in (schema.items, schema.users))
-        pool, start, none = Pool(items, users, clicks, entry), count.cumsum(0) - count, count * 0
-        requests = Requests(pool, start, count, count.clamp(max=k), shown=none, query=none)
-        schema.warn_of_unknown(pool, table.path, self._warned)
-        check_size(SERVED, requests, table.path, lambda number: list(numbers)[number])
-        return requests, source
+        owner = [numbers.setdefault(name, len(numbers)) for name in names]
+        source, count = np.argsort(owner, kind="stable"), np.bincount(owner)
+        check_size(SERVED, count, np.minimum(count, k), table.path, lambda number: list(numbers)[number])
+        cells = with_sides(table, self._sides, lambda part: read_cells(part, schema.kinds), "features")
+        cells = schema.with_vectors(cells, table.path)
+        items, users = schema.items.encode(cells), schema.users.encode(cells)
+        schema.warn_of_unknown([items[1], users[1]], table.path, self._warned)
 
-    def _play(self, requests: Requests, k: int, best_of: int) -> Episodes:
-        policy, evaluator = self._networks
-        rng = torch.Generator(self._device)
-        if evaluator is None:
-            return rollout(SlateTask(k, as_recorded), policy, requests, rng=rng, choose=Greedy())
-        episodes = rollout(
-            SlateTask(k),
-            policy,
-            requests,
-            rng=rng,
-            choose=Attempts(best_of) if best_of > 1 else Greedy(),
-            samples=best_of,
-            reward=lambda played: evaluator.expected(lists_of(played)).mean(0),
+        limits, extra = None, None
+        ids = (
+            items[1][:, 0].tolist()
+            if roles.item in schema.kinds
+            else names_in(table, roles.item, True).to_list()
         )
-        return best_attempts(episodes, best_of) if best_of > 1 else episodes
-
-    def _scores(self, episodes: Episodes) -> torch.Tensor:
-        """The evaluator's expected response to each pick or, with no evaluator, the policy's own score."""
-        if self._networks.evaluator is not None:
-            return episodes.rewards
-        scores = self._networks.policy.score(episodes)
-        return at(q_values(scores, episodes), episodes.flatten(episodes.actions), episodes)
+        if rules or len({*zip(owner, ids, strict=True)}) < len(ids):
+            ids = names_in(table, roles.item, optional=not rules.pin).to_list()
+            ruled = with_sides(table, self._sides, rules.cells, repr((rules.exclude, [*rules.cap])))
+            limits = without_repeats(rules.limits(ruled, ids, table.path), owner, ids)
+            limits = Limits(*(x[source] for x in limits))
+        if (role := self._engine.reads) and (name := getattr(roles, role)) in table:
+            values = table.numbers(name, optional=True) if role == "click" else numbers_in(table, name)
+            extra = values.to_numpy()[source]
+        sides = (items, users) if len(count) == 1 else [(x[source], y[source]) for x, y in (items, users)]
+        return Batch(count, *sides, limits, extra), source  # type: ignore[call-arg]
 
 
 def rerank_file(
@@ -144,6 +127,7 @@ def rerank_file(
     k: int | None,
     best_of: int | None,
     *,
+    backfill: bool,
     typed: bool,
     text_columns: Sequence[str],
     allow_pickle: bool,
@@ -153,8 +137,8 @@ def rerank_file(
     source = open_log(path, schema.roles, allow_pickle=allow_pickle)
     table = joined(list(source.pieces))
     table.find(schema.roles.list)
-    filled = replace(table, frame=with_zeros(table.frame, schema.kinds)) if source.sparse else table
-    ranks, roles = reranker._ranks(filled, k, best_of), schema.roles
+    full = replace(table, frame=with_zeros(table.frame, schema.kinds)) if source.sparse else table
+    ranks, roles = reranker._ranks(full, k, best_of, None, backfill), schema.roles
     numbers = {name for name, kind in schema.kinds.items() if kind == "number"}
     ids = {roles.list, roles.item, roles.session, roles.query, *filter(is_id, table.frame.columns)}
     ids |= {*schema.kinds} - numbers | {column_key(table.find(name)) for name in text_columns}
@@ -163,23 +147,14 @@ def rerank_file(
 
 
 def _with_ranks(frame: pl.DataFrame, ranks: list[pl.Series]) -> pl.DataFrame:
-    """Add the columns. Any that the frame already has are kept as `input_rank` and `input_score`."""
+    """Add the columns. Any that the frame already has are kept, as `input_rank` and so on."""
     names = set(frame.columns)
-    for name in names & {"rank", "score"}:
+    for name in names & {column.name for column in ranks}:
         kept = f"input_{name}"
         while kept in names:
             kept = f"input_{kept}"
         frame = frame.rename({name: kept})
     return frame.hstack(ranks)
-
-
-def _parts(requests: Requests, rows: int) -> list[Requests]:
-    """Batches of about `rows` candidates with their padding. Requests of a like size go together."""
-    if len(requests) * int(requests.count.max()) <= rows:
-        return [requests]
-    sizes, order = requests.count.sort(stable=True)
-    _, counts = (sizes.cumsum(0) // max(rows, 1)).unique(return_counts=True)
-    return [take(requests, part) for part in order.split(counts.tolist())]
 
 
 def _as_frame(candidates: Candidates) -> pl.DataFrame:
@@ -214,36 +189,41 @@ def _is_plain(cells: list[Any]) -> bool:
     return types <= {float} or types == {str}
 
 
-def _modules(networks: Networks) -> nn.Module:
-    policy, evaluator = networks
-    return nn.ModuleDict({"policy": policy} | ({"evaluator": evaluator.model} if evaluator else {}))
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    rules: GivenRules | None = None,
+    items: Side = None,
+    users: Side = None,
+) -> Reranker:
+    """The re-ranker of a finished run, from its folder or from a copy of `policy/reranker.safetensors`.
 
-
-def save_reranker(folder: RunFolder, schema: Schema, shape: Shape, networks: Networks, best_of: int) -> None:
-    state = {"schema": schema.as_json(), "shape": asdict(shape), "best_of": best_of}
-    save_state(
-        folder.policy.with_name(_FILE), "reranker", state | {"weights": _modules(networks).state_dict()}
-    )
-
-
-def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Reranker:
-    """The re-ranker of a finished run, from its folder or from a copy of `policy/reranker.safetensors`."""
-    path = Path(path)
+    `rules` replace those of training. So do the side tables `items` and `users`, which only a folder keeps.
+    """
+    path, given = Path(path), {"items": items, "users": users}
     if not path.is_file():
         folder = RunFolder(path)
         if not (domain := folder.read()["domain"]).startswith("slate"):
             raise InputError(f"{path} is a {domain} run; expected one from playout slate train or online")
-        if not (path := folder.policy.with_name(_FILE)).is_file():
+        if not (path := folder.policy.with_name(FILE)).is_file():
             raise InputError(f"{folder.path} has not finished; run: {folder.command('resume')}")
-    state = load_state(path, "reranker")
-    if "schema" not in state or "shape" not in state:
-        raise InputError(f"{path} holds no re-ranker; expected a run's policy/{_FILE}")
-    schema, shape, place = Schema.from_json(state["schema"]), Shape(**state["shape"]), pick_device(device)
-    with seeded_globals(0):  # so that the caller's own random numbers are not disturbed
-        networks = make_networks(schema, shape)
-    load_weights(_modules(networks).eval(), state["weights"], path)
-    (policy, evaluator), twin = networks, None
-    if isinstance(policy, Generator) and evaluator is not None and shape.evaluator != "transformer":
-        twin = NumpyReranker(policy, evaluator.model, schema.comparable)
-    _modules(networks).to(place)
-    return Reranker(schema, networks, state["best_of"], place, twin)
+        given = {name: kept_copy(folder.data, name) if side is None else side for name, side in given.items()}
+    state = filled(*read_state(path, "reranker", "np"))
+    if "schema" not in state or not state.keys() & {"shape", "search"}:
+        raise InputError(f"{path} holds no re-ranker; expected a run's policy/{FILE}")
+    schema = Schema.from_json(state["schema"])
+    schema = schema if rules is None else replace(schema, rules=Rules.read(rules))
+    keys = {"items": schema.roles.item, "users": "user_id"} | schema.sides
+    sides = [SideTable(_as_table(side, name), keys[name]) for name, side in given.items() if side is not None]
+    if "search" in state:
+        return Reranker(schema, Searcher(schema, **state["search"]), state["best_of"], sides)
+    from playout.domains.slate.models.played import load_generator
+
+    return Reranker(schema, load_generator(path, schema, device), state["best_of"], sides)
+
+
+def _as_table(side: Any, name: str) -> Table:
+    if isinstance(side, str | os.PathLike):
+        return read_table(Path(side))
+    return Table.from_frame(_as_frame(side), Path(name))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +13,11 @@ from playout.algorithms.supervised import Supervised
 from playout.core.backend import Backend, generator
 from playout.core.batch import take, to_device
 from playout.core.collectors import Rows
-from playout.domains.slate.config import LogConfig
+from playout.domains.slate.config import LogConfig, SlateConfig
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.data.schema import Schema
 from playout.domains.slate.metrics import click_metrics
-from playout.domains.slate.models.clicks import ClickModel
+from playout.domains.slate.models.clicks import ClickModel, ResponseModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
 from playout.parallel.ranks import derive_seed
@@ -41,22 +42,43 @@ def fit_clicks(
     config: LogConfig,
     backend: Backend,
     schema: Schema,
-    model: ClickModel,
+    model: ResponseModel,
     train: Requests,
     dev: Requests,
     test: Requests,
 ) -> Stage:
     """`dev` selects the weights, each calibrated on `train`. `test` is only for the curves."""
 
-    def check() -> Evaluation:
-        usual = _on(model, _some(train, math.ceil(_CALIBRATED_ROWS / train.shown.double().mean()))).logged()
-        model.calibrate(usual, float(_rates(schema, usual).sum()))
-        found = prediction_metrics(model, schema, _some(test))
-        curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
-        return _likelihood(model, dev, lambda batch: -model.cross_entropy(batch.logged()).mean(0), curves)
-
     loss = _negative_elbo(model, train, torch.ones(1, len(train)))
-    return _stage(name, config, backend, model, loss, train, check)
+    return _stage(name, config, backend, model, loss, train, lambda: checked(model, schema, train, dev, test))
+
+
+def checked(
+    model: ResponseModel, schema: Schema, train: Requests, dev: Requests, test: Requests
+) -> Evaluation:
+    """Calibrate the model, and give the log-likelihood of a dev list."""
+    usual = _on(model, some(train, math.ceil(_CALIBRATED_ROWS / train.shown.double().mean()))).logged()
+    model.calibrate(usual, float(_rates(schema, usual).sum()))
+    found = prediction_metrics(model, schema, some(test))
+    curves = {f"/test/{theirs}": found[ours] for theirs, ours in _CURVES.items()}
+    return _likelihood(model, dev, lambda batch: -model.cross_entropy(batch.logged()).mean(0), curves)
+
+
+def fit_neighbours(config: SlateConfig, backend: Backend, model: ResponseModel, train: Requests) -> Stage:
+    """An update is a few optimiser steps: more for a larger log, or its share of `fit_steps`."""
+    assert config.steps is not None, "the config is resolved"
+    size, updates = _batch_size(train), config.steps
+    each = math.ceil(
+        config.fit_steps / updates if config.fit_steps else min(train.shown.sum() / 5000, 256) ** 0.5
+    )
+    loss = _negative_elbo(model, train, torch.ones(1, len(train)))
+
+    def start() -> Learner:
+        optimizer = Optimizer(model, config.learning_rate or 2 * _RATE, backend=backend, decay_over=updates)
+        fit = Supervised(optimizer, lambda rows, step: loss(rows, step / updates), dropout=True)
+        return Rows(len(train), size, config.seed, each), fit
+
+    return Stage("training", model, config, start)
 
 
 def fit_judge(config: LogConfig, backend: Backend, judge: ClickModel, held_out: Requests) -> Stage:
@@ -71,7 +93,7 @@ def fit_judge(config: LogConfig, backend: Backend, judge: ClickModel, held_out: 
     return _stage("judge", config, backend, judge, loss, held_out, None)
 
 
-def _negative_elbo(model: ClickModel, train: Requests, weights: Tensor) -> _Loss:
+def _negative_elbo(model: ResponseModel, train: Requests, weights: Tensor) -> _Loss:
     """Minus the evidence lower bound, for each list. `weights` is [1 or M, P]."""
 
     def loss(rows: Tensor, progress: float) -> dict[str, Tensor]:
@@ -99,10 +121,10 @@ def fit_logging_policy(
 
 
 @torch.no_grad()
-def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) -> dict[str, float]:
+def prediction_metrics(model: ResponseModel, schema: Schema, requests: Requests) -> dict[str, float]:
     """The model's `click_metrics` on the logged lists, and as `position_...` those of position alone."""
     columns = []
-    for batch in _batches(model, requests):
+    for batch in map(partial(_on, model), batches(requests)):
         lists: Lists = batch.logged()
         expected = model(lists, lists.clicks).exp().mean(0) @ model.levels
         columns.append(
@@ -113,6 +135,10 @@ def prediction_metrics(model: ClickModel, schema: Schema, requests: Requests) ->
     plain = click_metrics(baseline, clicks, owner, schema.top)
     found = click_metrics(predicted, clicks, owner, schema.top)
     return found | {f"position_{name}": figure for name, figure in plain.items()}
+
+
+def _batch_size(train: Requests) -> int:
+    return math.ceil(_ROWS / train.shown.float().mean())
 
 
 def _rates(schema: Schema, lists: Lists) -> Tensor:
@@ -129,14 +155,16 @@ def _stage(
     train: Requests,
     dev: Callable[[], Evaluation] | None,
 ) -> Stage:
-    size = math.ceil(_ROWS / train.shown.float().mean())
+    size = _batch_size(train)
     steps = config.fit_steps or int(np.clip(_PASSES * len(train) / size, *_STEPS))
     updates, seed = min(_UPDATES, steps), derive_seed(config.seed, name)
 
     def start() -> Learner:
         optimizer = Optimizer(module, _RATE, backend=backend, decay_over=updates)
         fit = Supervised(
-            optimizer, lambda rows, step: loss(rows, step / updates), dropout=isinstance(module, ClickModel)
+            optimizer,
+            lambda rows, step: loss(rows, step / updates),
+            dropout=isinstance(module, ResponseModel),
         )
         return Rows(len(train), size, seed, steps // updates), fit
 
@@ -149,17 +177,17 @@ def _likelihood(
     module: nn.Module, dev: Requests, logprob: Callable[[Requests], Tensor], curves: dict[str, float]
 ) -> Evaluation:
     """The return is the log-likelihood of a dev list."""
-    values = torch.cat([logprob(batch) for batch in _batches(module, _some(dev))])
+    values = torch.cat([logprob(_on(module, batch)) for batch in batches(some(dev))])
     return Evaluation(len(values), values.mean().item(), None, dev.shown.float().mean().item(), curves)
 
 
-def _some(requests: Requests, most: int = _CHECKED) -> Requests:
+def some(requests: Requests, most: int = _CHECKED) -> Requests:
     return take(requests, torch.arange(0, len(requests), math.ceil(len(requests) / most)))
 
 
-def _batches(module: nn.Module, requests: Requests) -> Iterator[Requests]:
+def batches(requests: Requests) -> Iterator[Requests]:
     for rows in torch.arange(len(requests)).split(math.ceil(4 * _ROWS / requests.shown.float().mean())):
-        yield _on(module, take(requests, rows))
+        yield take(requests, rows)
 
 
 def _on(module: nn.Module, requests: Requests) -> Requests:

@@ -15,6 +15,7 @@ from playout.core.batch import take
 from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
+from playout.domains.slate.rules import Limits, after, allowed
 from playout.errors import FAILURES, InputError, PlayoutError, RewardError, brief, describe
 from playout.io.objects import import_object
 from playout.io.watchdog import watched
@@ -37,32 +38,43 @@ class Seen(NamedTuple):
 
 class _Partial(NamedTuple):
     requests: Requests
-    free: Tensor
+    limits: Limits
     picks: Tensor
     responses: Tensor
 
 
 @dataclass(frozen=True)
 class SlateTask:
-    """With no `respond`, nobody reacts until the list is finished, and the task itself pays nothing."""
+    """With no `respond`, nobody reacts until the list is finished, and the task itself pays nothing.
+
+    The pool's limits hold, and a list ends early if they allow nothing more.
+    """
 
     horizon: int
     respond: Respond | None = None
 
     def reset(self, requests: Requests, rng: torch.Generator) -> Step:
-        free, none = requests.candidates().valid, torch.zeros_like(requests.start)
-        state = _Partial(requests, free, none[:, None][:, :0], none[:, None][:, :0].float())
+        limits, none = requests.limits(self.horizon), torch.zeros_like(requests.start)
+        state = _Partial(requests, limits, none[:, None][:, :0], none[:, None][:, :0].float())
+        free = ~limits.barred if requests.pool.limits is None else allowed(torch, limits, 1)
         return Step(state, Seen(none, none.float()), free)
 
     def step(self, state: _Partial, action: Tensor, rng: torch.Generator) -> Step:
-        requests, free = state.requests, state.free.scatter(1, action[:, None], False)
-        picks = torch.cat([state.picks, action[:, None]], 1)
+        requests, limits, picks = state.requests, state.limits, torch.cat([state.picks, action[:, None]], 1)
+        picked = torch.zeros_like(limits.barred).scatter(1, action[:, None], True)
+        if requests.pool.limits is None:
+            limits = limits._replace(barred=limits.barred | picked)
+            free = ~limits.barred
+        else:
+            free = allowed(torch, limits := after(limits, picked), picks.shape[1] + 1)
         response, reward = torch.zeros_like(action, dtype=torch.float32), None
         if self.respond is not None:
             lists = requests.pick(picks, torch.ones_like(picks, dtype=torch.bool))
             response, reward = self.respond(lists, state.responses, rng)
-        state = _Partial(requests, free, picks, torch.cat([state.responses, response[:, None]], 1))
-        return Step(state, Seen(action, response), free, reward, requests.length == picks.shape[1])
+        state = _Partial(requests, limits, picks, torch.cat([state.responses, response[:, None]], 1))
+        return Step(
+            state, Seen(action, response), free, reward, (requests.length == picks.shape[1]) | ~free.any(1)
+        )
 
 
 def simulated(chances: Chances, *, expected: bool = False) -> Respond:

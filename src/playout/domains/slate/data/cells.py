@@ -114,6 +114,11 @@ def exact_texts(table: Table, name: str, optional: bool) -> pl.Series:
     return texts
 
 
+def names_in(table: Table, column: str, optional: bool = False) -> pl.Series:
+    cells = exact_texts(table, column, optional)
+    return pl.Series([category(cell) or None for cell in cells.to_list()], dtype=pl.String)
+
+
 def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
     """Those of the columns that `table` has. A vector becomes the numbers `NAME[0]`, `NAME[1]` and so on."""
     ready, converted = [], []
@@ -122,7 +127,8 @@ def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
             case "number" if dtype.is_numeric():
                 ready.append(name)
             case "number":
-                converted.append(_numbers(table, table.frame[name]))
+                advice = f". If it holds categories, train with --categorical-columns {name}."
+                converted.append(numbers_in(table, name, advice))
             case "category":
                 converted.append(exact_texts(table, name, optional=True))
             case "bag":
@@ -130,7 +136,9 @@ def read_cells(table: Table, kinds: Mapping[str, Kind]) -> pl.DataFrame:
                 converted.append(pl.Series(name, bags, dtype=pl.List(pl.String)))
             case "vector":
                 converted += _vector(table, name)
-    return table.frame[ready].hstack(converted) if ready else pl.DataFrame(converted)
+    if len(ready) > 8:
+        return table.frame[ready].hstack(converted)
+    return pl.DataFrame([*map(table.frame.get_column, ready), *converted])  # which is quicker for a few
 
 
 def narrowed(cells: pl.Series) -> pl.Series:
@@ -151,13 +159,11 @@ def _words(table: Table, name: str) -> pl.Series:
     return table.floats(name, optional=True).is_null() & ~table.missing(name)
 
 
-def _numbers(table: Table, cells: pl.Series) -> pl.Series:
-    name, values = cells.name, table.floats(cells.name, optional=True)
+def numbers_in(table: Table, name: str, advice: str = "") -> pl.Series:
+    cells, values = table.frame[name], table.floats(name, optional=True)
     if values.null_count() > cells.null_count() and len(rows := _words(table, name).arg_true()):
         raise table.error(
-            rows[0],
-            f"{name} should be a number or empty, found {brief(cells[rows[0]])}. If it holds categories, "
-            f"train with --categorical-columns {name}.",
+            rows[0], f"{name} should be a number or empty, found {brief(cells[rows[0]])}{advice}"
         )
     return values
 

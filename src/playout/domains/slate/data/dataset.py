@@ -11,12 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from playout.core.batch import take
-from playout.domains.slate.config import LogConfig
+from playout.domains.slate.config import LogConfig, ReadConfig
 from playout.domains.slate.data.formats import TEST_LIST, open_log
+from playout.domains.slate.data.inference import explain, infer_schema
 from playout.domains.slate.data.log import Log, read_log, read_training_log
-from playout.domains.slate.data.requests import TRAINED, Pool, Requests, Side, check_size, places_within
-from playout.domains.slate.data.schema import Features, Schema, explain, infer_schema
-from playout.errors import InputError
+from playout.domains.slate.data.requests import Pool, Requests, Side, places_within
+from playout.domains.slate.data.schema import TRAINED, Features, Schema, check_size
+from playout.domains.slate.data.sides import SideTable, kept_copy
+from playout.domains.slate.rules import Limits, without_repeats
+from playout.errors import InputError, brief
 from playout.io import terminal
 from playout.io.files import file_hash
 from playout.io.tables import read_table, write_table
@@ -60,6 +63,7 @@ class Dataset:
             folder / _NAMES, pool.names.rename({"list": "list_id", "item": "item_id"}).with_columns(labels)
         )
         tensors = vars(pool) | {"items": list(pool.items), "users": list(pool.users), "names": None}
+        tensors["limits"] = pool.limits and list(pool.limits)
         state = {"pool": tensors, "requests": vars(self.requests) | {"pool": None}, "split": self.split}
         save_state(folder / _TENSORS, "slate-log", {"schema": self.schema.as_json(), **state})
 
@@ -70,7 +74,8 @@ class Dataset:
         state = load_state(folder / _TENSORS, "slate-log")
         names = read_table(folder / _NAMES).frame.select(list="list_id", item="item_id")
         sides = {side: Side(*state["pool"][side]) for side in ("items", "users")}
-        pool = Pool(**state["pool"] | sides | {"names": names})
+        limits = Limits(*state["pool"]["limits"]) if state["pool"].get("limits") else None
+        pool = Pool(**state["pool"] | sides | {"names": names, "limits": limits})
         return cls(
             Schema.from_json(state["schema"]), Requests(**state["requests"] | {"pool": pool}), state["split"]
         )
@@ -94,8 +99,9 @@ def digest(folder: Path) -> str:
     return file_hash(folder / _TENSORS)
 
 
-def make_dataset(config: LogConfig, needs_clicks: bool = True) -> Dataset:
-    log = _with_test_log(read_training_log(config), config)
+def make_dataset(config: LogConfig, needs_clicks: bool = True, reading: ReadConfig | None = None) -> Dataset:
+    """Split as `config` says. `reading` is how to read the log, if that is not as in `config`."""
+    log = _with_test_log(read_training_log(reading or config), config)
     events = _arranged(log, config.k)
     if unshown := events.filter(pl.col("shown") == 0)["list"].n_unique():
         if unshown == events["list"].n_unique():
@@ -115,12 +121,17 @@ def make_dataset(config: LogConfig, needs_clicks: bool = True) -> Dataset:
         f"{len(lists):,} lists ({sizes}), {len(events):,} rows, {events['click'].sum():,.0f} in responses"
     )
     logger.info("%s: %s. Its columns:\n%s", log.path, totals, explain(schema, log))
+    if absent := sorted(log.rules.pin.keys() - {*events["item"].unique()}):
+        logger.warning("%s has no item %s, which the rules pin", log.path, brief(absent[0]))
     return Dataset(schema, _requests(log, events, schema), torch.from_numpy(split))
 
 
-def read_requests(path: Path, schema: Schema, allow_pickle: bool) -> Requests:
-    """Another log, or a table of candidates, in order of each list's first row."""
-    log = read_log(path, open_log(path, schema.roles, "auto", allow_pickle), schema.roles, schema.kinds)
+def read_requests(path: Path, schema: Schema, allow_pickle: bool, data: Path = Path()) -> Requests:
+    """Another log, or a table of candidates, in order of each list's first row. `data` is the run's."""
+    copies = {name: copy for name in schema.sides if (copy := kept_copy(data, name))}
+    sides = {name: SideTable(read_table(copy), schema.sides[name]) for name, copy in copies.items()}
+    source = open_log(path, schema.roles, "auto", allow_pickle)
+    log = read_log(path, source, schema.roles, schema.kinds, sides, schema.rules)
     events = _arranged(replace(log, ordered=schema.ordered), schema.k).sort("first", maintain_order=True)
     # Runs of the earlier formats rounded long numbers, and know their codes only in that form.
     rounded = {
@@ -128,7 +139,9 @@ def read_requests(path: Path, schema: Schema, allow_pickle: bool) -> Requests:
     }
     features = schema.with_vectors(log.features, path).cast(rounded)  # type: ignore[arg-type]
     requests = _requests(replace(log, features=features), events, schema)
-    schema.warn_of_unknown(requests.pool, path, set())
+    schema.warn_of_unknown(
+        [side.categories.numpy() for side in (requests.pool.items, requests.pool.users)], path, set()
+    )
     return requests
 
 
@@ -145,14 +158,13 @@ def _with_test_log(log: Log, config: LogConfig) -> Log:
     events = log.events.with_columns(held=False)
     if path is None:
         return replace(log, events=events)
-    test = read_log(
-        path, open_log(path, log.roles, config.log_format, config.allow_pickle), log.roles, log.kinds
-    )
+    source = open_log(path, log.roles, config.log_format, config.allow_pickle)
+    test = read_log(path, source, log.roles, log.kinds, log.sides, log.rules)
     held = test.events.with_columns(held=True)
     if held["list"].is_in(events["list"].implode()).any():  # both files number their lists from the start
         held = held.with_columns(list=_TEST_PREFIX + pl.col("list"))
     features = pl.concat([log.features, test.features], how="diagonal_relaxed")
-    return replace(log, events=pl.concat([events, held]), features=features)
+    return replace(log, events=pl.concat([events, held], how="diagonal"), features=features)
 
 
 def _arranged(log: Log, k: int | None) -> pl.DataFrame:
@@ -172,7 +184,59 @@ def _arranged(log: Log, k: int | None) -> pl.DataFrame:
         place=pl.int_range(pl.len()).over("list"),
         shown=(~unshown).sum().over("list").cast(pl.Int64).clip(upper_bound=k if log.ordered else None),
     )
-    return events.sort("list", "lot", maintain_order=True) if "lot" in events else events
+    return _ruled(events.sort("list", "lot", maintain_order=True) if "lot" in events else events, log)
+
+
+def _ruled(events: pl.DataFrame, log: Log) -> pl.DataFrame:
+    """With the columns of `Limits`, if there are rules or repeats. Lists with nothing left are dropped."""
+    if not log.rules and not events.select("list", "item").is_duplicated().any():
+        return events
+    items = events["item"].to_list()
+    limits = without_repeats(log.rules.limits(events, items, log.path), events["list"].to_list(), items)
+    events = events.with_columns(barred=limits.barred, pin=limits.pin)
+    if log.rules.cap:
+        events = events.with_columns(group=limits.group, room=limits.room)
+    usable = ~limits.barred & (limits.room > 0).all(1)
+    kept = events.filter(pl.col("list").is_in(events["list"].filter(usable).unique().implode()))
+    if not len(kept):
+        raise InputError(f"{log.path}: the rules leave no candidate in any list")
+    if lost := events["list"].n_unique() - kept["list"].n_unique():
+        logger.warning("left out %s in which the rules leave no candidate", counted(lost, "list"))
+    return kept
+
+
+def _limits(events: pl.DataFrame) -> Limits | None:
+    if "barred" not in events:
+        return None
+    none = np.zeros((len(events), 0), np.int64)
+    return Limits(*(_tensor(events[name].to_numpy() if name in events else none) for name in Limits._fields))
+
+
+def _columns(events: pl.DataFrame, schema: Schema) -> dict[str, torch.Tensor]:
+    """See `Pool.columns`."""
+    roles, columns = schema.roles, {}
+    if roles.score:
+        columns["score"] = events["score"].fill_null(np.nan) * schema.score_sign
+    if roles.query:
+        columns["time"] = events["first" if events["time"].has_nulls() else "time"].cast(pl.Float64)
+    for role in ("baseline", "rank"):
+        if events[role].is_not_null().any():
+            columns[role] = _places(events, role)
+    return {name: _tensor(column) for name, column in columns.items()}
+
+
+def _places(events: pl.DataFrame, role: str) -> pl.Series:
+    """Only the order of a list's ranks matters, unless they leave gaps for items that the log does not have.
+
+    That is so in a log of shown items alone, with propensities. Then a rank counts only where it is the row's
+    own position, and all other rows get −2.
+    """
+    rank = pl.col(role) - (0 if events[role].min() == 0 else 1)
+    dense = pl.col(role).rank("dense").over("list").cast(pl.Int64) - 1
+    gaps, complete = events.select(a=(rank != dense).any(), b=pl.col("propensity").is_not_null().all()).row(0)
+    if gaps and complete and not events["position"].has_nulls():
+        dense = pl.when(rank == pl.col("position").rank("dense") - 1).then("place").otherwise(-2)
+    return events.select(dense.fill_null(-1)).to_series()
 
 
 def _lots(names: pl.Series) -> pl.Series:
@@ -206,7 +270,8 @@ def _split(lists: pl.DataFrame, config: LogConfig) -> NDArray[np.int64]:
     if not test.any():
         moments = lists.select(pl.coalesce("time", "first").min().over(unit)).to_series().to_numpy()
         test = last(~test, config.test_share * len(lists), moments if config.split == "time" else lots)
-    dev = last(~test, np.clip(_DEV_LISTS, *(share * (~test).sum() for share in _DEV_SHARES)), lots)
+    wanted = _DEV_LISTS * (4 if getattr(config, "score_column", None) else 1)  # they decide how far to depart
+    dev = last(~test, np.clip(wanted, *(share * (~test).sum() for share in _DEV_SHARES)), lots)
     return (2 * test + dev).astype(np.int64)
 
 
@@ -225,13 +290,15 @@ def _requests(log: Log, events: pl.DataFrame, schema: Schema) -> Requests:
         order=torch.from_numpy(order),
         propensities=_tensor(events["propensity"].fill_null(1)) if known else None,
         names=events.select("list", "item"),
+        limits=_limits(events),
+        columns=_columns(events, schema),
     )
     length = np.minimum(np.where(shown > 0, shown, count), schema.k)
     query = lists.select(
         pl.coalesce("q" + pl.col("query"), "l" + pl.col("list")).rank("dense").cast(pl.Int64)
     )
     requests = Requests(pool, *map(_tensor, (start, count, length, shown, query.to_series())))
-    check_size(TRAINED, requests, log.path, lambda number: lists["list"][number])
+    check_size(TRAINED, count, length, log.path, lambda number: lists["list"][number])
     return requests
 
 
@@ -242,10 +309,9 @@ def _tensor(values: Any) -> torch.Tensor:
 def _side(cells: pl.DataFrame, rows: pl.Series, features: Features) -> Side:
     """Encode each distinct combination of the features once."""
     if not features.names:
-        return features.encode(cells.head(1), torch.zeros(len(rows), dtype=torch.int64))
+        return Side(*map(_tensor, (np.zeros(len(rows), np.int64), *features.encode(cells.head(1)))))
     columns = cells[features.names]
     _, firsts, entry = np.unique(columns.hash_rows().gather(rows), return_index=True, return_inverse=True)
     by_place = np.argsort(firsts)  # so that the numbering does not depend on the hash
-    return features.encode(
-        columns[rows.gather(firsts[by_place])], torch.from_numpy(np.argsort(by_place)[entry])
-    )
+    encoded = features.encode(columns[rows.gather(firsts[by_place])])
+    return Side(*map(torch.from_numpy, (np.argsort(by_place)[entry], *encoded)))

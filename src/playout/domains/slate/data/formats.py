@@ -40,7 +40,7 @@ _DERIVED = "last_click_id"  # the label of the item before, which no evaluator m
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns that say what happened. Of these, only `item` and `query` are also features."""
+    """The columns that say what happened. Of these, only `item`, `query` and `score` are also features."""
 
     list: str = "list_id"
     position: str = "position"
@@ -50,6 +50,9 @@ class Roles:
     time: str | None = None
     session: str | None = None
     query: str | None = None
+    score: str | None = None
+    baseline: str | None = None
+    rank: str | None = None
 
 
 @dataclass(frozen=True)

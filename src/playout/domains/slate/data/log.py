@@ -1,24 +1,28 @@
 """A log in memory: what happened in each row, checked, and the row's features."""
 
 from collections.abc import Collection, Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 
 import polars as pl
 
-from playout.domains.slate.config import LogConfig
-from playout.domains.slate.data.cells import Kind, category, exact_texts, guess_kind, narrowed, read_cells
+from playout.domains.slate.config import EvaluateConfig, ReadConfig
+from playout.domains.slate.data.cells import Kind, guess_kind, names_in, narrowed, numbers_in, read_cells
 from playout.domains.slate.data.formats import Roles, Source, open_log
+from playout.domains.slate.data.sides import SideTable, columns_of, open_sides, with_sides
+from playout.domains.slate.rules import Rules
 from playout.errors import InputError, brief
 from playout.io.tables import Table, column_key
 from playout.io.terminal import logger
 
 log = logger(__name__)
 
+OPEN_BANDIT = "propensity_score"
 _OPTIONAL = {
-    "propensity": ("propensity",),
+    "propensity": ("propensity", OPEN_BANDIT),
     "time": ("time", "timestamp", "datetime", "date"),
     "session": ("session_id", "session"),
     "query": ("query_id", "query", "qid", "user_id"),
@@ -29,31 +33,47 @@ _OPTIONAL = {
 class Log:
     path: Path
     events: pl.DataFrame
-    """`list`, `item`, `position`, `click`, `propensity`, `time`, `session` and `query`; null if unknown."""
+    """A column for each of the `Roles`, null if unknown, and what the rules need to know of each row."""
     features: pl.DataFrame
     roles: Roles
     kinds: Mapping[str, Kind]
     ignored: Sequence[str]
     ordered: bool
+    sides: Mapping[str, SideTable]
+    rules: Rules
 
 
-def read_training_log(config: LogConfig) -> Log:
+def read_training_log(config: ReadConfig) -> Log:
     """Read `config.log`, and work out from its first piece what each column is."""
-    given = Roles(**{role: _key(getattr(config, f"{role}_column")) for role in vars(Roles())})  # type: ignore[arg-type]
+    given = Roles(**{role: _key(getattr(config, f"{role}_column", None)) for role in vars(Roles())})  # type: ignore[arg-type]
+    rules = Rules.read(path) if (path := getattr(config, "rules", None)) else Rules()
     source = open_log(config.log, given, config.log_format, config.allow_pickle)
     pieces = iter(source.pieces)
     first = next(pieces, None)
     if first is None:
         raise InputError(f"{config.log} has no lists")
+    by_row = isinstance(config, EvaluateConfig) and (
+        config.propensity_kind == "item-position" or OPEN_BANDIT in first
+    )
+    if by_row and given.list == Roles.list and given.list not in first:
+        log.info("%s has no %s, so each row counts as a list of its own", config.log, given.list)
+        first = next(pieces := map(_row_by_row, chain([first], pieces)))
+    sides = open_sides({"items": config.items, "users": config.users}, given.item, first)
     named = (*config.user_columns, *config.categorical_columns, *config.ignore_columns)
     for role, name in (*vars(given).items(), *(("", name) for name in named)):
-        if name is not None and name not in first:
+        if (
+            name is not None
+            and name not in first
+            and (role or column_key(name) not in columns_of(first, sides.values()))
+        ):
             hint = f". If it has another name, give that as --{role}-column." if role else ""
             raise InputError(
                 f"{config.log}: expected a column named {name!r}, found {brief(first.frame.columns)}{hint}"
             )
-    for first_role, second_role in combinations(("list", "position", "item", "click", "propensity"), 2):
-        if (name := getattr(given, first_role)) == getattr(given, second_role):
+    for first_role, second_role in combinations(
+        ("list", "position", "item", "click", "propensity", "score"), 2
+    ):
+        if (name := getattr(given, first_role)) and name == getattr(given, second_role):
             raise InputError(f"the column {name!r} cannot be both the {first_role} and the {second_role}")
     ignored = set(map(column_key, config.ignore_columns))
     taken = ignored | set(vars(given).values())
@@ -62,10 +82,10 @@ def read_training_log(config: LogConfig) -> Log:
         for role, names in _OPTIONAL.items()
     }
     roles = replace(given, **found)  # type: ignore[arg-type]
-    skipped = ignored | (set(vars(roles).values()) - {roles.item, roles.query})
+    skipped = ignored | (set(vars(roles).values()) - {roles.item, roles.query, roles.score})
     declared = map(column_key, (*config.categorical_columns, *source.categorical))
-    categorical = {roles.item, roles.query, *declared}
-    kinds: dict[str, Kind] = {}
+    categorical = {roles.item, roles.query, *declared, *(side.key for side in sides.values())}
+    kinds: dict[str, Kind] = {roles.score: "number"} if roles.score and roles.score not in ignored else {}
     unusable: set[str] = set()
 
     def guessed(table: Table) -> Table:
@@ -77,18 +97,39 @@ def read_training_log(config: LogConfig) -> Log:
                     unusable.add(name)
         return table
 
-    source = replace(source, pieces=(guessed(table) for part in ([first], pieces) for table in part))
-    read = read_log(config.log, source, roles, kinds, timed=config.split == "time")
-    return replace(read, ignored=sorted(ignored | unusable))
+    for table in (first, *(side.table for side in sides.values())):
+        guessed(table)
+    source = replace(source, pieces=chain([first], map(guessed, pieces)))
+    timed = getattr(config, "split", None) == "time"
+    return replace(
+        read_log(config.log, source, roles, kinds, sides, rules, timed), ignored=sorted(ignored | unusable)
+    )
 
 
-def read_log(path: Path, source: Source, roles: Roles, kinds: Mapping[str, Kind], timed: bool = False) -> Log:
+def _row_by_row(table: Table) -> Table:
+    return replace(table, frame=table.frame.with_columns(pl.Series(Roles.list, table.places).cast(pl.String)))
+
+
+def read_log(
+    path: Path,
+    source: Source,
+    roles: Roles,
+    kinds: Mapping[str, Kind],
+    sides: Mapping[str, SideTable],
+    rules: Rules,
+    timed: bool = False,
+) -> Log:
     """Read a log, or a table of candidates with no positions, whose columns are known."""
+
+    def cells(table: Table) -> pl.DataFrame:
+        return pl.DataFrame([*map(narrowed, read_cells(table, kinds))])
+
     events, features, headers = [], [], set()
     for table in source.pieces:
-        events.append(_events(table, roles, timed))
-        features.append(pl.DataFrame([*map(narrowed, read_cells(table, kinds))]))
-        headers.update(table.frame.columns)
+        ruled = with_sides(table, sides.values(), rules.cells, "rules")
+        events.append(_events(table, roles, timed).with_columns(ruled))
+        features.append(with_sides(table, sides.values(), cells, "features"))
+        headers |= columns_of(table, sides.values())
     if source.note:
         log.info("%s: %s", path, source.note)
     if not source.sparse:
@@ -96,7 +137,9 @@ def read_log(path: Path, source: Source, roles: Roles, kinds: Mapping[str, Kind]
     joined = pl.concat(features, how="diagonal_relaxed")
     if source.sparse:
         joined = with_zeros(joined, kinds)
-    read = Log(path, pl.concat(events), joined, roles, kinds, (), source.ordered)
+    read = Log(
+        path, pl.concat(events, how="diagonal"), joined, roles, kinds, (), source.ordered, sides, rules
+    )
     _refuse_repeats(read)
     return read
 
@@ -112,13 +155,8 @@ def require_columns(source: Path, wanted: Collection[str], found: Container[str]
         more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise InputError(
             f"{source}: expected a column named {missing[0]!r}{more}, as in the training log. "
-            "Its cells may be empty."
+            "Its cells may be empty, and a side table may give it (--items, --users)."
         )
-
-
-def names_in(table: Table, column: str, optional: bool = False) -> pl.Series:
-    cells = exact_texts(table, column, optional)
-    return pl.Series([category(cell) or None for cell in cells.to_list()], dtype=pl.String)
 
 
 def _key(name: str | None) -> str | None:
@@ -161,7 +199,15 @@ def _events(table: Table, roles: Roles, timed: bool) -> pl.DataFrame:
     for role in ("session", "query"):
         name = getattr(roles, role) or ""
         columns[role] = names_in(table, name, optional=True).set(table.missing(name), None)
-    columns["time"] = _times(table, roles.time) if timed and roles.time else numbers(None)
+    columns["time"], columns["score"] = numbers(None), numbers(None)
+    if roles.score and roles.score in table:
+        columns["score"] = numbers_in(table, roles.score).fill_nan(None)
+    if roles.time and (timed or roles.query):
+        with suppress(*[] if timed else [InputError]):  # then it only helps to notice drift
+            columns["time"] = _times(table, roles.time)
+    for role in ("baseline", "rank"):
+        columns[role] = ranks = numbers(name := getattr(roles, role))
+        refuse((ranks % 1 != 0) | (ranks < 0), name, "a rank (1 for the top, and no score) or empty")
     return pl.DataFrame(columns)
 
 
@@ -191,10 +237,11 @@ def _moment(text: str) -> float | None:
 
 
 def _refuse_repeats(read: Log) -> None:
-    places = read.events.select("list", "position").drop_nulls()
-    if len(repeated := places.filter(places.is_duplicated())):
-        name, position = repeated.row(0)
-        raise InputError(
-            f"{read.path}: list {brief(name)} has more than one row with {read.roles.position} {position:g}; "
-            "expected each position once in a list"
-        )
+    for role in ("position", "baseline", "rank"):
+        places = read.events.select("list", role).drop_nulls()
+        if len(repeated := places.filter(places.is_duplicated())):
+            name, place = repeated.row(0)
+            raise InputError(
+                f"{read.path}: list {brief(name)} has more than one row with {getattr(read.roles, role)} "
+                f"{place:g}; expected each position once in a list"
+            )

@@ -4,9 +4,7 @@ All candidates lie end to end in one `Pool` of R rows, and a request is a stretc
 A batch is therefore padded only to its own widest request, and features are never copied.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,11 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from playout.errors import brief
-from playout.io.limits import Size
-
-TRAINED, SERVED = (Size(most, "candidates times picks") for most in (100_000, 1_000_000))
-"""How large one request may be, since every pick scores every candidate."""
+from playout.domains.slate.rules import Limits, reserved
 
 
 def lookup(table: Tensor, rows: Tensor) -> Tensor:
@@ -40,6 +34,10 @@ class Side(NamedTuple):
     categories: Tensor
     """[U, S]. 0 is an empty slot, and values that training never saw are numbered down from −1."""
 
+    def at(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        entries = lookup(self.entry, rows)
+        return lookup(self.numbers, entries), lookup(self.categories, entries).long()
+
 
 class Pool:
     """Not a dataclass, so that a batch shares it instead of taking rows from it."""
@@ -52,12 +50,19 @@ class Pool:
         order: Tensor,
         propensities: Tensor | None = None,
         names: pl.DataFrame | None = None,
+        limits: Limits | None = None,
+        columns: dict[str, Tensor] | None = None,
     ) -> None:
         self.items, self.users, self.clicks, self.propensities = items, users, clicks, propensities
         self.order = order
         """[R]. A request's t-th entry is the number of the candidate that the log showed t-th."""
         self.names = names
         """Each row's `list` and `item`."""
+        self.limits = limits
+        """What the rules say of each row. None if there are none, and no item is twice in a list."""
+        self.columns = columns or {}
+        """Those that the log has of each row's `score` (higher first), its `time`, and its place from 0, or
+        else −1, in the `baseline` and in the `rank` to judge."""
 
 
 class Lists(NamedTuple):
@@ -109,6 +114,30 @@ class Requests:
         """The lists that were shown, cut to `length` [P] if given."""
         return self.pick(*self.logged_actions(self.shown if length is None else length))
 
+    def logged_places(self) -> Tensor:
+        """[P, N], the inverse of the logged order. Candidates that were not shown follow, and padding."""
+        actions, present = self.logged_actions(self.count)
+        return actions.where(present, present.shape[1]).argsort(dim=1, stable=True)
+
+    def given_places(self, by_score: bool) -> Tensor:
+        """[P, N], the order that a re-ranker starts from: the scores', or else the one in which they came."""
+        pool, rows, present = self.candidates()
+        if "score" not in pool.columns:
+            return torch.arange(rows.shape[1], device=rows.device).expand_as(rows)
+        scores, logged = lookup(pool.columns["score"], rows), self.logged_places()
+        by_scores = (-scores).where(present, torch.nan).argsort(dim=1, stable=True).argsort(1)
+        came = (logged < self.shown[:, None]) | (self.shown == 0)[:, None]
+        return by_scores if by_score else logged.where(came, rows.shape[1] + by_scores).argsort(1).argsort(1)
+
+    def limits(self, k: int) -> Limits:
+        """Before the first pick."""
+        pool, rows, present = self.candidates()
+        if pool.limits is None:
+            return Limits(~present, rows * 0, rows[..., None][..., :0], rows[..., None][..., :0])
+        limits = Limits(*(lookup(x, rows) for x in pool.limits))
+        pins = [position for position in limits.pin.unique().tolist() if position]
+        return reserved(limits, present, k, pins)
+
     def expanded(self, ratio: float, seed: int) -> Self:
         """Give each request `ratio` more candidates for each pick, drawn from all of these requests' rows.
 
@@ -136,19 +165,10 @@ class Requests:
             pool.clicks[rows] * torch.from_numpy(~borrowed),
             torch.from_numpy(np.where(borrowed, places_within(count), pool.order.numpy()[rows])),
             names=pl.DataFrame([pool.names["list"].gather(hosts), pool.names["item"].gather(rows)]),
+            limits=pool.limits and Limits(*(x[rows] for x in pool.limits)),
         )
         sizes = torch.from_numpy(count)
         return replace(self, pool=grown, start=sizes.cumsum(0) - sizes, count=sizes)
-
-
-def check_size(limit: Size, requests: Requests, source: Path, name_of: Callable[[int], str]) -> None:
-    """`name_of` gives the name of a request's list from its number."""
-    counts, lengths = requests.count.numpy(), requests.length.numpy()
-    worst = int((counts * lengths).argmax())
-    if (size := int(counts[worst] * lengths[worst])) > limit.usual:
-        which = f"list {brief(name)}" if (name := name_of(worst)) else "the request"
-        asked = f"{lengths[worst]:,} picks (see -k) from {counts[worst]:,} candidates"
-        limit.check(size, f"{source}: {which}, with {asked},")
 
 
 def places_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,44 +1,38 @@
-"""What a run learns about its columns from the training rows, and how that turns a table into tensors."""
+"""What a run knows about its columns, and how that turns a table into arrays. It needs no torch."""
 
-import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
-import torch
 from numpy.typing import NDArray
 
-from playout.domains.slate.config import LogConfig
 from playout.domains.slate.data.cells import Kind, category, vector_size
 from playout.domains.slate.data.formats import Roles
-from playout.domains.slate.data.log import Log
-from playout.domains.slate.data.requests import Pool, Side
+from playout.domains.slate.rules import Rules
 from playout.errors import InputError, brief
-from playout.io.tables import column_key
-from playout.io.terminal import counted, logger
+from playout.io.limits import Size
+from playout.io.terminal import logger
 
 _log = logger(__name__)
 
-_LIMIT = 5.0  # standard deviations
+TRAINED, SERVED = (Size(most, "candidates times picks") for most in (100_000, 1_000_000))
+"""How large one request may be, since every pick scores every candidate."""
+
+LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once
-_FEW = 20  # rows that are quicker to copy one by one than to hand to the threads of polars
+_FEW = 20  # rows that are quicker to copy one by one than by column, if there are more columns
 
-Rows = NDArray[np.int64]
+_PART = re.compile(r"(.*?)(\d+)]?")
 
-_SAMPLE = 20_000  # rows from which a number's scaling is taken
-_CODES = range(3, 65)  # whole numbers with so few values may well be codes, so they are categories too
-_LONG = 10**7  # a column with nothing below this may be codes, however many there are
-_KNOWN, _VALUES = 2, 500_000  # how often a value must occur to have an effect, and the most that may
-_COMMON, _VECTORS = 20, 10_000  # the same for having a vector
-_RAMPS, _NARROWEST = 4, 0.01  # the numbers are kept in half precision, which blurs a narrower ramp
-_SLOTS = 20
-_UNORDERED_K = 10
+Encoded = tuple[NDArray[np.float16], NDArray[np.int32]]
+"""A side's standardised numbers [U, F], and its categories [U, S]."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +51,11 @@ class Number:
     the average value lies. Empty in a schema of format 1."""
     exact: bool = False
     """Whether it has whole numbers too long for single precision. Never in formats 1 and 2."""
+
+    @property
+    def unit(self) -> float:
+        """What 1 of the standardised value is of x, near the centre."""
+        return self.spread * self.deviation
 
 
 @dataclass(frozen=True)
@@ -91,25 +90,35 @@ class Features:
         """All categories are numbered in one series: for each column, a spare number and then its values."""
         return list(accumulate((1 + len(column.values) for column in self.categories), initial=1))[:-1]
 
-    def encode(self, cells: pl.DataFrame, entry: torch.Tensor) -> Side:
-        """`cells` has a row for each entry."""
-        numbers = torch.empty(len(cells), self.inputs, dtype=torch.float16)
+    @cached_property
+    def families(self) -> list[dict[int, int]]:
+        """Numbers whose names differ only in a last index, as a vector's do: each index, and its column."""
+        found: dict[str, dict[int, int]] = defaultdict(dict)
+        for column, number in enumerate(self.numbers):
+            if part := _PART.fullmatch(number.name):
+                found[part[1]][int(part[2])] = column
+        return [family for family in found.values() if len(family) > 2][:8]
+
+    def encode(self, cells: pl.DataFrame) -> Encoded:
+        numbers = np.empty((len(cells), self.inputs), np.float16)
         if self.numbers:
-            columns = cells[self.names[: len(self.numbers)]]
-            blocks = columns.iter_slices(_BLOCK) if len(cells) > _BLOCK else [columns]
-            for block, target in zip(blocks, numbers.split(_BLOCK), strict=True):
-                raw = block.to_numpy() if len(block) > _FEW else np.array(block.rows(), np.float64)
-                target.copy_(torch.from_numpy(self._standardized(raw)))
-        codes = [self._codes(cells.get_column(c.name), c, known) for c, known in self._known]
-        categories = np.concatenate([np.empty((len(cells), 0), np.int32), *codes], axis=1)
-        return Side(entry, numbers, torch.from_numpy(categories))
+            names = self.names[: len(self.numbers)]
+            for start in range(0, len(cells), _BLOCK):
+                block = cells.slice(start, _BLOCK) if len(cells) > _BLOCK else cells
+                if len(names) > _FEW >= len(block):
+                    raw = np.array(block[names].rows(), np.float64)
+                else:  # column by column, since a whole frame waits for the threads of polars
+                    raw = np.array([block.get_column(name).to_numpy() for name in names], np.float64).T
+                numbers[start : start + _BLOCK] = self._standardized(raw)
+        codes = [self._codes(cells.get_column(c.name), c, known) for c, known in self.known]
+        return numbers, np.concatenate([np.empty((len(cells), 0), np.int32), *codes], axis=1)
 
     def _standardized(self, raw: NDArray[Any]) -> NDArray[np.float32]:
-        centre, spread, mean, deviation, gaps = self._scaling
-        raw = raw if self._origins is None else raw.astype(np.float64) - self._origins
+        centre, spread, mean, deviation, gaps = self.scaling
+        raw = raw if self.origins is None else raw.astype(np.float64) - self.origins
         with np.errstate(over="ignore"):
             missing = np.isnan(values := raw.astype(np.float32, order="C"))
-            values = ((np.arcsinh((values - centre) / spread) - mean) / deviation).clip(-_LIMIT, _LIMIT)
+            values = ((np.arcsinh((values - centre) / spread) - mean) / deviation).clip(-LIMIT, LIMIT)
         values[missing] = 0
         return np.concatenate([values, missing[:, gaps > 0]], axis=1)
 
@@ -128,18 +137,18 @@ class Features:
         return np.array([bag + [0] * (column.slots - len(bag)) for bag in bags], np.int32)
 
     @cached_property
-    def _scaling(self) -> NDArray[np.float32]:
+    def scaling(self) -> NDArray[np.float32]:
         rows = [[0 if n.exact else n.centre, n.spread, n.mean, n.deviation, n.gaps] for n in self.numbers]
         return np.array(rows, np.float32).T.copy()
 
     @cached_property
-    def _origins(self) -> NDArray[np.float64] | None:
+    def origins(self) -> NDArray[np.float64] | None:
         """The centres that are taken off in double precision, if any are."""
         origins = np.array([n.centre if n.exact else 0.0 for n in self.numbers])
         return origins if origins.any() else None
 
     @cached_property
-    def _known(self) -> Sequence[tuple[Category, dict[str, int]]]:
+    def known(self) -> Sequence[tuple[Category, dict[str, int]]]:
         return [
             (column, {name: code for code, name in enumerate(column.values, start + 1)})
             for column, start in zip(self.categories, self.starts, strict=True)
@@ -163,6 +172,15 @@ class Schema:
     """Whether the responses are whole numbers."""
     rates: list[float]
     """The mean response at each position in training: the position-only baseline."""
+    compared: list[int] = field(default_factory=list)
+    """The items' numbers that are compared within a list."""
+    score_sign: int = 1
+    """−1 if the logging ranker puts a lower score first."""
+    by_position: bool = False
+    """Whether a propensity is by item and position, whatever is above."""
+    sides: dict[str, str] = field(default_factory=dict)
+    """The key column of the `items` and of the `users`, if they came in side tables."""
+    rules: Rules = field(default_factory=Rules)
 
     @property
     def comparable(self) -> int:
@@ -182,10 +200,10 @@ class Schema:
                 )
         return cells
 
-    def warn_of_unknown(self, pool: Pool, source: Path, warned: set[str]) -> None:
+    def warn_of_unknown(self, codes: Sequence[NDArray[np.int32]], source: Path, warned: set[str]) -> None:
         """Name each category that has no value from training. Those in `warned` have been named before."""
-        for features, side in ((self.items, pool.items), (self.users, pool.users)):
-            highest = side.categories.numpy().max(0).tolist()
+        for features, side in zip((self.items, self.users), codes, strict=True):
+            highest = side.max(0).tolist()
             for column, code in zip(features.categories, highest, strict=False):
                 if column.values and not (code > 0 or column.slots or column.name in warned):
                     warned.add(column.name)
@@ -206,134 +224,20 @@ class Schema:
             )
 
         items, users = features(fields["items"]), features(fields["users"])
-        return replace(cls(**fields), roles=Roles(**fields["roles"]), items=items, users=users)
+        roles, rules = Roles(**fields["roles"]), Rules(**fields.get("rules", {}))
+        return replace(cls(**fields), roles=roles, items=items, users=users, rules=rules)
 
 
-def infer_schema(log: Log, events: pl.DataFrame, training: pl.DataFrame, config: LogConfig) -> Schema:
-    """`events` are arranged list by list. Of all but the `training` ones, only their range is used."""
-    rows, owner = training["row"].to_numpy(), training["list"].rle_id().to_numpy()
-    items, users = _features(log, rows, owner, set(map(column_key, config.user_columns)))
-    if not items.names:
-        raise InputError(
-            f"{log.path} has no column that tells the items of a list apart. Add a feature of the items, "
-            f"or take {log.roles.item} out of --ignore-columns."
-        )
-    needed = {_column(name, log) for name in items.names + users.names}
-    kinds = {name: kind for name, kind in log.kinds.items() if name in needed}
-    seen = training.filter(pl.col("place") < pl.col("shown"))
-    places = seen["place"].to_numpy() * log.ordered
-    clicks, longest = events["click"].to_numpy(), int(events["shown"].to_numpy().max())
-    return Schema(
-        roles=log.roles,
-        kinds=kinds,
-        vectors={name: vector_size(name, log.features.columns) for name in kinds if kinds[name] == "vector"},
-        items=items,
-        users=users,
-        ordered=log.ordered,
-        k=longest if log.ordered else min(config.k or _UNORDERED_K, longest),
-        top=float(clicks.max()) or 1.0,
-        graded=bool((clicks % 1 == 0).all()),
-        rates=(np.bincount(places, seen["click"].to_numpy()) / np.bincount(places)).tolist(),
-    )
-
-
-def _features(log: Log, rows: Rows, owner: Rows, user_columns: Collection[str]) -> tuple[Features, Features]:
-    """The features of the items and of the users. `rows` are the training rows, list by list of `owner`."""
-    rng = np.random.default_rng(0)
-    sample = rows[np.sort(rng.permutation(len(rows))[:_SAMPLE])]
-    pairs = rng.permutation(np.flatnonzero(owner[1:] == owner[:-1]))[:_SAMPLE]
-    items, users = Features([], []), Features([], [])
-    for cells in sorted(log.features, key=lambda c: (c.name != log.roles.item, c.dtype == pl.List, c.name)):
-        is_item = cells.name == log.roles.item
-        steady = len(pairs) and cells.gather(rows[pairs]).equals(cells.gather(rows[pairs + 1]))
-        side = users if not is_item and (steady or _column(cells.name, log) in user_columns) else items
-        if cells.dtype.is_float():
-            if (number := _number(cells, sample)) is None:
-                continue
-            side.numbers.append(number)
-            seen = cells.gather(sample).drop_nans().drop_nulls().to_numpy()
-            if not (np.isfinite(seen).all() and (seen % 1 == 0).all() and len(np.unique(seen)) in _CODES):
-                if number.exact and (seen >= _LONG).all() and len(np.unique(seen)) > _CODES[-1]:
-                    said = (
-                        f"{cells.name} is read as an amount, so {seen[0]:.0f} is much like {seen[0] + 1:.0f}"
-                    )
-                    _log.warning(
-                        "%s: %s. If it holds codes, add --categorical-columns %s.", log.path, said, cells.name
-                    )
-                continue
-        column, distinct = _category(cells.gather(rows))
-        if is_item or (distinct > 1 and column.values):
-            side.categories.append(column)
-    return items, users
-
-
-def _column(feature: str, log: Log) -> str:
-    """The log's column that a feature comes from, which differs for the parts of a vector."""
-    return feature if feature in log.kinds else feature.rpartition("[")[0]
-
-
-def _number(cells: pl.Series, sample: Rows) -> Number | None:
-    values = cells.to_numpy()
-    missing = np.isnan(values)
-    finite = values[np.isfinite(values)]
-    if not len(finite) or (finite.min() == finite.max() and not missing.any()):
-        return None
-    seen = values[sample][np.isfinite(values[sample])].astype(np.float64)
-    seen = seen if len(seen) else finite.astype(np.float64)
-    low, centre, high = np.quantile(seen, [0.1, 0.5, 0.9])
-    spread = (high - low) / 2 or seen.std() or float(finite.max() - finite.min()) or 1.0
-    tamed = np.arcsinh((seen - centre) / spread)
-    mean, deviation = float(tamed.mean()), float(tamed.std()) or 1.0
-    ramps = _ramps(((tamed - mean) / deviation).clip(-_LIMIT, _LIMIT))
-    gaps, exact = bool(missing.any()), cells.dtype == pl.Float64
-    return Number(cells.name, float(centre), float(spread), mean, deviation, gaps, ramps, exact)
-
-
-def _ramps(values: NDArray[np.float64]) -> list[list[float]]:
-    knots = np.quantile(values, np.linspace(0, 1, _RAMPS + 1)).tolist()
-    return [
-        [low, high, float(((values - low) / (high - low)).clip(0, 1).mean())]
-        for low, high in pairwise(knots)
-        if high - low > _NARROWEST
-    ]
-
-
-def _category(cells: pl.Series) -> tuple[Category, int]:
-    """The column, and how many values it has in all."""
-    slots = 0
-    if cells.dtype == pl.List:
-        slots = min(int(cells.list.len().fill_null(0).to_numpy().max()), _SLOTS)
-        cells = cells.list.tail(_SLOTS).explode().drop_nulls()
-    counts: Counter[str] = Counter()
-    for cell, count in cells.alias("cell").value_counts().iter_rows():
-        counts[category(cell)] += count
-    known = (name for name in counts if counts[name] >= _KNOWN)
-    values = sorted(known, key=lambda name: (-counts[name], name))[:_VALUES]
-    common = sum(counts[name] >= _COMMON for name in values[:_VECTORS])
-    return Category(cells.name, values, common, slots), len(counts)
-
-
-def explain(schema: Schema, log: Log) -> str:
-    """How each column was understood."""
-    lines: dict[str, list[str]] = defaultdict(list)
-    for role, name in vars(schema.roles).items():
-        if name is not None:
-            lines["response" if role == "click" else role].append(name)
-    for side, features in (("item", schema.items), ("user", schema.users)):
-        numbers = {number.name for number in features.numbers}
-        for column in features.categories:
-            label = "number and category" if column.name in numbers else "bag" if column.slots else "category"
-            lines[f"{side} {label}"].append(f"{column.name} ({counted(len(column.values), 'value')})")
-        coded = {column.name for column in features.categories}
-        for number in features.numbers:
-            name = _column(number.name, log)
-            label = "vector" if name != number.name else "number with gaps" if number.gaps else "number"
-            if name not in coded and name not in lines[f"{side} {label}"]:
-                lines[f"{side} {label}"].append(name)
-    lines["constant or unique"] = [name for name in log.kinds if name not in schema.kinds]
-    lines["ignored"] = list(log.ignored)
-    return "\n".join(
-        textwrap.fill(", ".join(names), 110, initial_indent=f"  {label:<26}", subsequent_indent=" " * 28)
-        for label, names in lines.items()
-        if names
-    )
+def check_size(
+    limit: Size,
+    counts: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+    source: Path,
+    name_of: Callable[[int], str],
+) -> None:
+    """`name_of` gives the name of a request's list from its number."""
+    worst = int((counts * lengths).argmax())
+    if (size := int(counts[worst] * lengths[worst])) > limit.usual:
+        which = f"list {brief(name)}" if (name := name_of(worst)) else "the request"
+        asked = f"{lengths[worst]:,} picks (see -k) from {counts[worst]:,} candidates"
+        limit.check(size, f"{source}: {which}, with {asked},")

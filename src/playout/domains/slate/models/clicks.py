@@ -101,15 +101,58 @@ class _Network(nn.Module):
         return self.head(tokens) + self.baseline[place] + codes[..., :1]
 
 
-class ClickModel(nn.Module):
+class ResponseModel(nn.Module):
+    """Given lists and their responses: M members' log-probabilities of `levels`, [M, B, T, L]."""
+
+    levels: Tensor
+
+    def __init__(self, levels: Tensor, top: float) -> None:
+        super().__init__()
+        self.register_buffer("levels", levels.float(), persistent=False)
+        self.top = top
+
+    def cross_entropy(self, lists: Lists, progress: float = 1.0) -> Tensor:
+        """Each member's cross-entropy on the logged responses, summed over a list, [M, B].
+
+        Early in training the appeals are mostly noise. A network that could read them would learn to
+        cancel them, and they would then be slow to find the signal.
+        """
+        clicks, early = lists.clicks, progress < _EARLY
+        wanted = (1 - (clicks[..., None] - self.levels).abs() / self.levels[1]).clamp(min=0)
+        return -((self(lists, clicks, early=early) * wanted).sum(-1) * lists.valid).sum(-1)
+
+    @torch.no_grad()
+    def calibrate(self, lists: Lists, total: float) -> None:
+        """Have doubt raise the appeals just so far that each member expects `total` of `lists`.
+
+        Training draws the uncertain weights, and prediction takes their means, which understates a
+        rare click. The first-order correction overstates it, so the share to apply lies between 0 and 1.
+        """
+
+        def expected(share: float) -> Tensor:
+            self.lean(torch.tensor([share]))
+            return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
+
+        none, full = expected(0).log(), expected(1).log()
+        shares = ((math.log(total) - none) / (full - none)).nan_to_num(1).clamp(0, 1)
+        self.lean(shares)
+
+    def lean(self, shares: Tensor) -> None:
+        """Outside training, let doubt raise the appeal by `shares` [1 or M] of its first-order effect."""
+        raise NotImplementedError
+
+    def prior_loss(self, progress: float) -> Tensor:
+        """What the priors add to the loss of the whole log, once that share of training is over."""
+        raise NotImplementedError
+
+
+class ClickModel(ResponseModel):
     """M networks that each predict the response to every item of a list.
 
     A response is one of `levels`. With two levels, 0 and the largest, it may also lie between them.
     With `feedback` the model sees the response to the item before, and so can simulate a user;
     otherwise it never sees a click. With `backbone` it is told that model's code for each item.
     """
-
-    levels: Tensor
 
     def __init__(
         self,
@@ -121,15 +164,18 @@ class ClickModel(nn.Module):
         feedback: bool = False,
         backbone: "FrozenModel | None" = None,
     ) -> None:
-        super().__init__()
         levels = torch.arange(schema.top + 1) if feedback else torch.tensor([0, schema.top])
-        self.register_buffer("levels", levels.float(), persistent=False)
-        self.top, self.feedback, self.backbone = schema.top, feedback, backbone
+        super().__init__(levels, schema.top)
+        self.feedback, self.backbone = feedback, backbone
         self.encoders = nn.ModuleList([] if backbone else (Encoder(schema, width) for _ in range(members)))
         codes = backbone.width if backbone else CODE
         self.networks = nn.ModuleList(
             _Network(schema, kind, width, codes, len(levels), feedback) for _ in range(members)
         )
+
+    def lean(self, shares: Tensor) -> None:
+        for encoder, share in zip(self.encoders, shares.expand(len(self.encoders)).tolist(), strict=True):
+            cast(Encoder, encoder).lean(share)
 
     def encode(self, pool: Pool, rows: Tensor) -> Tensor:
         """[..., M·CODE], the members' codes side by side."""
@@ -153,39 +199,12 @@ class ClickModel(nn.Module):
             previous = nn.functional.pad(responses[:, :-1], (1, 0)) / self.top
         parts = [codes] * len(self.networks) if self.backbone else codes.split(CODE, -1)
         asked = range(len(self.networks)) if member is None else [member]
-        logits = torch.stack([self.networks[m](lists, parts[m], previous, early) for m in asked])
+        logits = torch.stack(
+            [self.networks[m](lists, parts[m], previous, early and not self.backbone) for m in asked]
+        )
         if logits.shape[-1] == 1:  # the same as below, and several times faster
             return nn.functional.logsigmoid(torch.cat([-logits, logits], -1))
         return nn.functional.pad(logits, (1, 0)).log_softmax(-1)
-
-    def cross_entropy(self, lists: Lists, progress: float = 1.0) -> Tensor:
-        """Each member's cross-entropy on the logged responses, summed over a list, [M, B].
-
-        Early in training the appeals are mostly noise. A network that could read them would learn to
-        cancel them, and they would then be slow to find the signal.
-        """
-        clicks, early = lists.clicks, progress < _EARLY and not self.backbone
-        wanted = (1 - (clicks[..., None] - self.levels).abs() / self.levels[1]).clamp(min=0)
-        return -((self(lists, clicks, early=early) * wanted).sum(-1) * lists.valid).sum(-1)
-
-    @torch.no_grad()
-    def calibrate(self, lists: Lists, total: float) -> None:
-        """Have doubt raise the appeals just so far that each member expects `total` of `lists`.
-
-        Training draws the uncertain weights, and prediction takes their means, which understates a
-        rare click. The first-order correction overstates it, so the share to apply lies between 0 and 1.
-        """
-        encoders = cast(list[Encoder], [*self.encoders])
-
-        def expected(share: float) -> Tensor:
-            for encoder in encoders:
-                encoder.lean(share)
-            return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
-
-        none, full = expected(0).log(), expected(1).log()
-        shares = ((math.log(total) - none) / (full - none)).nan_to_num(1).clamp(0, 1)
-        for encoder, share in zip(encoders, shares.tolist(), strict=True):
-            encoder.lean(share)
 
     def prior_loss(self, progress: float) -> Tensor:
         """What the priors add to the loss of the whole log, summed over the members.
@@ -224,3 +243,7 @@ class FrozenModel:
     def expected(self, lists: Lists) -> Tensor:
         """Each member's expected response, [M, B, T], and zero on padding."""
         return self.chances(lists) @ self.model.levels * lists.valid
+
+    def appeal(self, lists: Lists) -> Tensor:
+        """[B, T], by the first member."""
+        return self(lists.pool, lists.rows.to(self.model.levels.device))[..., 0]

@@ -93,7 +93,6 @@ class Generator(nn.Module):
 
     def along(self, episodes: Episodes, hidden: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Scores [B, T, N] and values [B, T]. Later steps are not told the picks `hidden` [B, T]."""
-        assert episodes.legal is not None
         memory = take(self.begin(episodes.problems), episodes.problem)
         picks, responses = episodes.actions[:, :-1], episodes.obs.response
         chosen, counted = _at(memory.keys, picks), None
@@ -105,7 +104,9 @@ class Generator(nn.Module):
             states = torch.cat([states, self._read(memory.state, chosen, responses[:, 1:])], 1)
         t = torch.arange(states.shape[1], device=picks.device)
         repeated = repeats(_at(memory.kinds, picks), memory.kinds, counted)
-        return self._scores(memory, t, states, episodes.legal, responses, repeated)
+        taken = nn.functional.one_hot(episodes.actions, memory.free.shape[1])
+        free = (memory.free[:, None] & (taken.cumsum(1) == taken)) | ~episodes.valid[..., None]  # rules aside
+        return self._scores(memory, t, states, free, responses, repeated)
 
     def _advance(self, state: Tensor, chosen: Tensor, response: Tensor) -> Tensor:
         """`_read` for one step."""
