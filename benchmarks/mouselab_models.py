@@ -60,7 +60,7 @@ PEOPLE = 30
 def fit_people(**settings):
     folder = Path(os.environ["PLAYOUT_DATA"], "mouselab")
     task = {"env": str(folder / "structure/312_2_4_24.json"), "priors": "high_increasing"}
-    return mouselab.fit(folder / "mouselab-mdp.csv", per_person=True, workers=2, **task, **GRID, **settings)
+    return mouselab.fit(folder / "mouselab-mdp.csv", per_person=True, workers=2, **task | GRID | settings)
 
 
 def show(title, table):
@@ -78,16 +78,13 @@ def study():
 
 
 def starts():
-    """How much log-likelihood the default number of starts leaves to 50, for every sixth person."""
-    models = tuple(name for name in MODELS if "+" in name and "+stop" not in name)
+    """How much log-likelihood the default starts leave to 128, for every sixth person. Others tuned them."""
     pids = fit_people(models=["random"], folds=0)["pid"][::6]
-    where = [f"pid={','.join(map(str, pids))}"]
-    usual, more = (fit_people(models=models, folds=0, where=where, **own) for own in ({}, {"starts": 50}))
-    lost = usual.select("model", lost=more["loglik"] - usual["loglik"]).group_by("model", maintain_order=True)
-    show(
-        "Lost to 50 starts",
-        lost.agg(mean=pl.mean("lost"), most=pl.max("lost"), over_half=(pl.col("lost") > 0.5).sum()),
-    )
+    given = {"models": [x for x in MODELS if "+" in x], "where": [f"pid={','.join(map(str, pids))}"]}
+    usual, more = (fit_people(**given, folds=0, costs=[1], starts=count) for count in (None, 128))
+    lost = usual.select("model", lost=(more["loglik"] - usual["loglik"]).clip(0))
+    figures = {"mean": pl.mean("lost"), "most": pl.max("lost"), "over_half": (pl.col("lost") > 0.5).sum()}
+    show("Lost to 128 starts", lost.group_by("model", maintain_order=True).agg(**figures))
 
 
 def simulated_people():
@@ -106,6 +103,9 @@ def models():
     population = pl.concat(simulated_people(), how="diagonal")
     found = mouselab.recover(population, env="high_increasing", workers=2, **GRID)
     show(f"{winners(found)['recovered'].mean():.1%} of models recovered", model_recovery(found))
+    nested = ["optimal", "optimal+stop", "myopic", "myopic+stop"]
+    found = mouselab.recover(population, models=nested, repeats=160, env="high_increasing", workers=2, **GRID)
+    show("The nested models among themselves, with 160 trials", model_recovery(found))
 
 
 def parameters():

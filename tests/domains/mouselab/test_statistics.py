@@ -10,6 +10,7 @@ from scipy.stats import beta
 
 from playout.domains import mouselab
 from playout.domains.mouselab.random_effects import random_effects
+from playout.domains.mouselab.ranking import parameter_recovery
 from tests.domains.mouselab.helpers import SMALL, saved
 
 
@@ -49,6 +50,14 @@ def test_one_extreme_person_decides_the_sum_but_not_the_random_effects(cli):
     assert b["pxp"] > 0.99
     pl.concat([fits, fits]).write_csv("fits.csv")
     assert "line 26: an earlier row has the same pid" in cli("mouselab", "rank", "fits.csv", status=2).err
+
+
+def test_one_runaway_weight_decides_r_but_not_rho():
+    true = np.arange(20.0)
+    columns = {"true_beta_best": true, "beta_best": [1e4, *true[1:]]}
+    [row] = parameter_recovery(pl.DataFrame({"model": "best", "true_model": "best"} | columns)).to_dicts()
+    assert row["r"] < 0
+    assert row["rho"] == pytest.approx(1 - 6 * (19**2 + 19) / (20 * 399))
 
 
 def test_simulated_people_give_back_their_models_and_weights(cli):

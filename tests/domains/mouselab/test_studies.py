@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas
 import polars as pl
 import pytest
 
@@ -70,7 +71,6 @@ def test_files_and_frames_are_one_study(cli):
 
 
 def test_a_pandas_frame_may_hold_python_objects():
-    pandas = pytest.importorskip("pandas")
     rewards, clicks = [["", 2, 8, 0, -2, -8, 8]] * 2, [np.array([1, 2]), ["4"]]
     frame = pandas.DataFrame(
         {"pid": [7.0, 8.0], "clicks": clicks, "state_rewards": rewards, "score": [1, None]}

@@ -15,14 +15,25 @@ Objective = Callable[[Array, Array], tuple[Array, Array]]
 """From the numbers [P] of some problems and a point [P, K] for each, to their values and gradients."""
 
 _MOST_STEPS, _LEAST_GAIN = 300, 1e-5
+_HEATS = {16: 2, 32: 4, 64: 8}
+"""After so many steps, only one in so many rivals goes on."""
 
 
-def maximize(objective: Objective, starts: Array, low: Array, high: Array) -> tuple[Array, Array]:
-    """A local maximum [P, K] of each problem, and its value. All three arrays are [P, K]."""
+def maximize(
+    objective: Objective, starts: Array, low: Array, high: Array, rivals: int
+) -> tuple[Array, Array]:
+    """A local maximum [P, K] of each problem, and its value. All three arrays are [P, K].
+
+    Each `rivals` in a row are one problem from different starts. Those that fall behind are given up,
+    except the first.
+    """
     points, rows, identity = starts.clip(low, high), np.arange(len(starts)), np.eye(starts.shape[1])
     values, slopes = objective(rows, points)
     curvatures, damping = np.tile(identity, (len(rows), 1, 1)), np.linalg.norm(slopes, axis=1) + 1
-    for _ in range(_MOST_STEPS):
+    for step in range(_MOST_STEPS):
+        if step in _HEATS:
+            places = (-values.reshape(-1, rivals)).argsort(stable=True).argsort().ravel()
+            rows = rows[(places[rows] < max(rivals // _HEATS[step], 2)) | (rows % rivals == 0)]
         free = np.where(slopes[rows] > 0, points[rows] < high[rows], points[rows] > low[rows])
         system = curvatures[rows] * free[:, None] * free[..., None] + damping[rows, None, None] * identity
         steps = np.linalg.solve(system, (slopes[rows] * free)[..., None])[..., 0]

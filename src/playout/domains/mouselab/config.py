@@ -213,7 +213,7 @@ class SearchConfig:
     lapse: Fraction | None = None
     """Hold the lapse rate at this value. By default, fitted."""
     starts: Count | None = None
-    """Starting points for each fit of a two-stage model. By default 4, or 12 if it has a threshold."""
+    """Starting points in each round of a two-stage model's fit. By default 4 to 32, by the model."""
     shrink: bool = False
     """Put a weak prior on a two-stage model's weights, which keeps them finite where data are few."""
 

@@ -13,12 +13,21 @@ from playout.domains.mouselab import bfgs
 from playout.domains.mouselab.config import FitConfig
 from playout.domains.mouselab.env import TIE, Array
 from playout.domains.mouselab.kernels.likelihood import FIT, Choices, maximize
-from playout.domains.mouselab.kernels.two_stage import WEIGHTS, log_likelihoods, room_for
+from playout.domains.mouselab.kernels.two_stage import (
+    BETTER,
+    BETTER_AT,
+    Q_STOP,
+    WEIGHTS,
+    log_likelihoods,
+    room_for,
+)
 from playout.domains.mouselab.models import Design
 from playout.domains.mouselab.study import GroupedDecisions
 from playout.parallel.ranks import derive_seed
 
 _LEAST_LAPSE, _FARTHEST, _AS_GOOD, _SHARP = 1e-6, 1000.0, 1e-4, 8
+_STARTS = {"beta_prune": 12, "beta_limit": 12, "beta_prob_better": 32, "theta_stop": 16, "beta_q": 4}
+"""By the first of these that a model has. Dropping nodes is slow to compute, and Q leaves few peaks."""
 _CAUCHY = 2.5
 """The scale of the weak prior on a weight, for a term whose standard deviation is 1."""
 
@@ -52,10 +61,10 @@ class _Range(NamedTuple):
 
 
 def fit_two_stage(design: Design, data: GroupedDecisions, groups: range, config: FitConfig) -> Array:
-    """Each fold is fitted from the same starts, so it learns nothing from the trials that it leaves out."""
+    """Each fold has a search of its own, so it learns nothing from the trials that it leaves out."""
     ranges = _Range(*np.array([_range(name, design) for name in design.places]).T)
-    starts = _starts([*design.places], ranges, config)
-    shape = len(groups), len(data.counts), len(starts)
+    count = config.starts or next(count for name, count in _STARTS.items() if name in design.places)
+    shape = len(groups), len(data.counts), count
     group, fold, start = np.indices(shape).reshape(3, -1)
     group += groups.start
     problems = np.column_stack([fold, data.bounds[group], data.bounds[group + 1]])
@@ -86,9 +95,19 @@ def fit_two_stage(design: Design, data: GroupedDecisions, groups: range, config:
     low[:, 0] = np.sqrt(np.where(fold < config.folds, unseen, _LEAST_LAPSE))
     if config.lapse is not None:
         low[:, 0] = high[:, 0] = math.sqrt(config.lapse)
-    points, found = bfgs.maximize(objective, starts[start], low, high)
-    each = found.reshape(-1, len(starts))
-    best = np.arange(len(each)) * len(starts) + (each >= each.max(1, keepdims=True) - _AS_GOOD).argmax(1)
+
+    def climb(starts: Array) -> tuple[Array, Array]:
+        """Where each start ends, and the best for each group and fold. Of equals, that is the first."""
+        points, found = bfgs.maximize(objective, starts, low, high, count)
+        each = found.reshape(-1, count)
+        return points, np.arange(len(each)) * count + (each >= each.max(1, keepdims=True) - _AS_GOOD).argmax(
+            1
+        )
+
+    rng = np.random.default_rng(derive_seed(config.seed, "starts"))
+    points, best = climb(_starts(design, ranges, count, rng)[start])
+    kept, factors, fresh = (x[start] for x in _changes(design, ranges, count, rng))
+    points, best = climb(np.where(kept, points[best].repeat(count, 0) * factors, fresh))
     heldout = logliks(best, points[best], data.counts[-1] - data.counts)[0]
     columns = np.column_stack([parameters(points[best]), logliks(best, points[best])[0], heldout])
     if config.lapse is not None:
@@ -96,18 +115,44 @@ def fit_two_stage(design: Design, data: GroupedDecisions, groups: range, config:
     return unstructured_to_structured(columns, names=[*design.places, "loglik", "heldout"]).reshape(shape[:2])
 
 
-def _starts(names: list[str], ranges: _Range, config: FitConfig) -> Array:
-    """[starts, K]: the first, and then a Latin hypercube.
+def _starts(design: Design, ranges: _Range, count: int, rng: np.random.Generator) -> Array:
+    """[count, K]: the first, and then a Latin hypercube.
 
     Sharp rules with many lapses are often a peak apart from soft ones, so every other start is sharp.
     """
-    thresholds = [name.startswith("theta_") and name != "theta_stop" for name in names]
-    count = (config.starts or (12 if any(thresholds) else 4)) - 1
-    rng = np.random.default_rng(derive_seed(config.seed, "starts"))
-    shares = np.column_stack([rng.permutation(count) + rng.random(count) for _ in names]) / max(count, 1)
-    starts = np.vstack([ranges.first, ranges.first + shares * (ranges.last - ranges.first)])
-    starts[2::2, 1:] *= np.where(thresholds[1:], 1, _SHARP)
+    shares = np.column_stack([rng.permutation(count - 1) + rng.random(count - 1) for _ in design.places])
+    starts = np.vstack(
+        [ranges.first, ranges.first + shares / max(count - 1, 1) * (ranges.last - ranges.first)]
+    )
+    starts[2::2, 1:] *= np.where(_are_thresholds(design)[1:], 1, _SHARP)
     return starts
+
+
+def _changes(
+    design: Design, ranges: _Range, count: int, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """[count, K] each, to leave the best peak so far: which parameters stay, their factors, and the others.
+
+    The two stages have their peaks almost independently, so one begins afresh while the other stays.
+    Or a threshold moves, or all weights grow sharper or softer. The first way changes nothing.
+    """
+    places, thresholds = np.array([*design.places.values()]), _are_thresholds(design)
+    stopping = np.isin(places, [Q_STOP, BETTER, BETTER_AT]) | (
+        places >= WEIGHTS + design.terms.select.shape[2]
+    )
+    moved = np.isin(places, [BETTER, BETTER_AT]) | thresholds
+    ways = [np.ones_like(moved), ~stopping, stopping, ~moved if moved.any() else ~stopping]
+    kept, factors = np.resize(ways, (count, len(places))), np.ones((count, len(places)))
+    kept[1:, 0] = False  # the lapse rate
+    sharper = np.resize([4, 1 / 4], (len(factors[4::4]), 1))
+    factors[4::4] = np.where(thresholds, 1, sharper * rng.lognormal(0, 0.2, factors[4::4].shape))
+    fresh = _starts(design, ranges, count, rng)
+    fresh[1:] = rng.permutation(fresh[1:])
+    return kept, factors, fresh
+
+
+def _are_thresholds(design: Design) -> Array:
+    return np.array([name.startswith("theta_") and name != "theta_stop" for name in design.places])
 
 
 def _range(name: str, design: Design) -> _Range:

@@ -97,8 +97,10 @@ def _of_recovery(fits: pl.DataFrame) -> Findings:
             pl.col("model") == pl.col("true_model"), pl.col("model").is_in(own["model"].to_list())
         )
         points = right.select(f"true_{name}", name).drop_nulls().rows()
+        ranks = ", ".join(f"{rho:.2f}" for rho in own["rho"].fill_null(math.nan))
+        caption = f"Pearson's r, by model. By ranks, which no extreme fit can sway: {ranks}."
         pictures += [
-            Bars(f"Recovery of {name}", "Pearson's r, by model.", _estimates(own.drop("parameter"))),
+            Bars(f"Recovery of {name}", caption, _estimates(own.drop("parameter", "rho"))),
             Scatter(f"Each person's {name}", "Under their true model.", "true", "fitted", points),
         ]
     result, chance = share("by BIC", won), 1 / len(names)

@@ -87,17 +87,28 @@ def model_recovery(recovery: pl.DataFrame) -> pl.DataFrame:
 
 
 def parameter_recovery(recovery: pl.DataFrame) -> pl.DataFrame:
-    """For each parameter that varies among a model's people, Pearson's r of its fitted and true values."""
+    """For each parameter that varies among a model's people, Pearson's r of its fitted and true values.
+
+    Spearman's rho stands beside it, since one weight that runs off to infinity decides r.
+    """
     rows = []
     for own in recovery.filter(pl.col("model") == pl.col("true_model")).partition_by("model"):
         for name in (name for name in parameters_among(own.columns) if f"true_{name}" in own):
-            true, found = own.select(f"true_{name}", name).drop_nulls().to_numpy().T
+            true, found = (pairs := own.select(f"true_{name}", name).drop_nulls()).to_numpy().T
             if len(set(true)) > 1:
                 interval = correlation_interval(true, found) or (None, None)
-                rows.append((own["model"][0], name, pearson(true, found), *interval))
+                rows.append(
+                    (
+                        own["model"][0],
+                        name,
+                        pearson(true, found),
+                        *interval,
+                        pearson(*pairs.select(pl.all().rank()).to_numpy().T),
+                    )
+                )
     schema = {
         "model": pl.String,
         "parameter": pl.String,
-        **dict.fromkeys(["r", "r_low", "r_high"], pl.Float64),
+        **dict.fromkeys(["r", "r_low", "r_high", "rho"], pl.Float64),
     }
     return pl.DataFrame(rows, schema, orient="row")
