@@ -24,6 +24,7 @@ FIGURES = ("auc", "log_loss", "list_correlation", "list_rmse")
 def measure(seed: int) -> dict[str, float]:
     config = SlateConfig(
         log=data_folder() / LOG,
+        learner="rloo",
         split="time",
         test_share=TEST_LISTS / LISTS,
         steps=50,

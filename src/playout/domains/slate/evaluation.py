@@ -81,8 +81,10 @@ def _models(
     in_second = second.repeat_interleave(requests.count)
 
     def crossed(of_first: Callable[[Lists], Any], of_second: Callable[[Lists], Any], lists: Lists) -> Tensor:
-        unseen, first, other = in_second[lists.rows[:, :1]], of_first(lists), of_second(lists)
-        return torch.where(unseen, *(torch.stack(x) if isinstance(x, Terms) else x for x in (first, other)))
+        first, other = (
+            torch.stack(x) if isinstance(x, Terms) else x for x in (of_first(lists), of_second(lists))
+        )
+        return first.where(in_second[lists.rows[:, :1]], other)
 
     def terms(lists: Lists) -> Terms:
         return Terms(*crossed(halves[0].terms, halves[1].terms, lists))

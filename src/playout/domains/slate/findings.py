@@ -121,7 +121,7 @@ def _notes(found: Mapping[str, float], words: Words) -> Iterator[str]:
         )
         yield f"The re-ranker {does.format(order)}.{send}"
     if "rules_cost" in found:
-        cost, form = estimate_in(found, "rules_cost"), decimals(found["judge"])
+        cost, form = estimate_in(dict(found), "rules_cost"), decimals(found["judge"])
         share = f", or {cost.value / whole:.1%}" if (whole := found["judge"] + cost.value) > 0 else ""
         rough = " That rests on the same doubtful position effects." * _confounded(found)
         amount = f"{cost.value:{form}} {words.unit} a list{interval_words(cost.interval, form)}{share}"

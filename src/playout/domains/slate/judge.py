@@ -6,9 +6,11 @@ known, so the interval widens by itself where position and merit are hard to tel
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import pad
@@ -95,7 +97,7 @@ class Judge:
             terms.double().numpy(), known
         ]
 
-    def _chances(self, theta: Floats, place: Floats, x: Floats) -> tuple[Floats, Floats]:
+    def _chances(self, theta: Floats, place: NDArray[Any], x: Floats) -> tuple[Floats, Floats]:
         """And the slopes of their logarithms."""
         attention, shift, weights = np.split(theta, [self.places, 2 * self.places])
         outside = np.arange(len(weights)) == Terms._fields.index("log_reach")

@@ -50,9 +50,8 @@ class _Graph(nn.Module):
             raise InputError(
                 f"the rules bound {wrong[0]}, which is a category; list its values to export them"
             )
-        self.kinds |= dict.fromkeys(
-            [*bounded, *[schema.roles.score] * (self.state["follows"] == "score")], "number"
-        )  # type: ignore[list-item]
+        score = schema.roles.score if self.state["follows"] == "score" else None
+        self.kinds |= dict.fromkeys(filter(None, [*bounded, score]), "number")
 
     def _tokens(self, column: str, cells: Tensor) -> Tensor:
         if not cells.is_floating_point():

@@ -110,7 +110,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         return played if ruled else without_rules(played)
 
     def evaluate(request: EvalConfig) -> Evaluation:
-        ordering, own = examined()[0], {}
+        ordering, own = examined()[0], dict[str, float]()
         if "score_explains" in ordering.figures:
             own = {"keeps_order": planner.loyalty == KEEP, "starts_from_score": planner.by_score}
         return evaluation(config, stored, model, ordering, partial(player, request), own, controlled=True)

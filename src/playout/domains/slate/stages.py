@@ -69,7 +69,7 @@ def fit_neighbours(config: SlateConfig, backend: Backend, model: ResponseModel, 
     assert config.steps is not None, "the config is resolved"
     size, updates = _batch_size(train), config.steps
     each = math.ceil(
-        config.fit_steps / updates if config.fit_steps else min(train.shown.sum() / 5000, 256) ** 0.5
+        config.fit_steps / updates if config.fit_steps else min(int(train.shown.sum()) / 5000, 256) ** 0.5
     )
     loss = _negative_elbo(model, train, torch.ones(1, len(train)))
 
