@@ -82,7 +82,7 @@ def _text_loop():
 def _slate(command="train --evaluators 1"):
     from examples.slate import click_log
 
-    click_log(60).write_csv("clicks.csv")
+    click_log(60).drop("propensity").write_csv("clicks.csv")
     return f"slate {command} clicks.csv --width 4 --fit-steps 4 --judges 2 --batch-size 8"
 
 
