@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from playout.domains.slate.data.rules import Limits, Rules, reserved
 from playout.domains.slate.data.schema import LIMIT, Features, Schema
 from playout.domains.slate.models import pairs
 from playout.domains.slate.models.neighbours import Planner
 from playout.domains.slate.models.search import search
-from playout.domains.slate.rules import Limits, Rules, reserved
 from playout.errors import InputError
 from playout.nn.onnx import write_onnx
 

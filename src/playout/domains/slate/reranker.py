@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from playout.domains.slate.data.cells import is_id, names_in, numbers_in, read_cells
 from playout.domains.slate.data.formats import open_log
 from playout.domains.slate.data.log import require_columns, with_zeros
+from playout.domains.slate.data.rules import GivenRules, Limits, Rules, without_repeats
 from playout.domains.slate.data.schema import SERVED, Schema, check_size
 from playout.domains.slate.data.sides import SideTable, columns_of, kept_copy, with_sides
 from playout.domains.slate.models.served import Batch, Picked, Searcher
-from playout.domains.slate.rules import GivenRules, Limits, Rules, without_repeats
 from playout.errors import InputError, blaming_excess, brief, describe
 from playout.io.folder import RunFolder
 from playout.io.states import filled, read_state

@@ -15,7 +15,7 @@ from playout.core.batch import take
 from playout.core.choose import Turn, draw, legal_logits, log_probabilities
 from playout.core.types import Episodes, Step
 from playout.domains.slate.data.requests import Lists, Requests
-from playout.domains.slate.rules import Limits, after, allowed
+from playout.domains.slate.data.rules import Limits, after, allowed
 from playout.errors import FAILURES, InputError, PlayoutError, RewardError, brief, describe
 from playout.io.objects import import_object
 from playout.io.watchdog import watched

@@ -16,9 +16,9 @@ from playout.domains.slate.data.formats import TEST_LIST, open_log
 from playout.domains.slate.data.inference import explain, infer_schema
 from playout.domains.slate.data.log import Log, read_log, read_training_log
 from playout.domains.slate.data.requests import Pool, Requests, Side, places_within
+from playout.domains.slate.data.rules import Limits, without_repeats
 from playout.domains.slate.data.schema import TRAINED, Features, Schema, check_size
 from playout.domains.slate.data.sides import SideTable, kept_copy
-from playout.domains.slate.rules import Limits, without_repeats
 from playout.errors import InputError, brief
 from playout.io import terminal
 from playout.io.files import file_hash

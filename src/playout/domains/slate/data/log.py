@@ -12,8 +12,8 @@ import polars as pl
 from playout.domains.slate.config import EvaluateConfig, ReadConfig
 from playout.domains.slate.data.cells import Kind, guess_kind, names_in, narrowed, numbers_in, read_cells
 from playout.domains.slate.data.formats import Roles, Source, open_log
+from playout.domains.slate.data.rules import Rules
 from playout.domains.slate.data.sides import SideTable, columns_of, open_sides, with_sides
-from playout.domains.slate.rules import Rules
 from playout.errors import InputError, brief
 from playout.io.tables import Table, column_key
 from playout.io.terminal import logger

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from playout.domains.slate.rules import Limits, reserved
+from playout.domains.slate.data.rules import Limits, reserved
 
 
 def lookup(table: Tensor, rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from playout.domains.slate.data.cells import Kind, category, vector_size
 from playout.domains.slate.data.formats import Roles
-from playout.domains.slate.rules import Rules
+from playout.domains.slate.data.rules import Rules
 from playout.errors import InputError, brief
 from playout.io.limits import Size
 from playout.io.terminal import logger

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from playout.core.batch import take, to_device
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.slate.data.requests import Lists, Pool, Requests, Side, lookup
+from playout.domains.slate.data.rules import Limits
 from playout.domains.slate.data.schema import Features, Schema
 from playout.domains.slate.metrics import Floats
 from playout.domains.slate.models import pairs
@@ -20,7 +21,6 @@ from playout.domains.slate.models.clicks import ResponseModel
 from playout.domains.slate.models.encoder import VariationalTable
 from playout.domains.slate.models.pairs import LAGS, Items, Terms, Weights
 from playout.domains.slate.models.search import TIES, at_once, search
-from playout.domains.slate.rules import Limits
 from playout.domains.slate.task import Seen
 
 _FEW = 12  # values of a category, up to which each pair of them has an effect of its own

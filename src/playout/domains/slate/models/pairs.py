@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from playout.domains.slate.rules import Array
+from playout.domains.slate.data.rules import Array
 
 Weights = Mapping[str, Any]
 

@@ -16,11 +16,11 @@ from playout.core.episodes import best_attempts
 from playout.core.rollout import rollout
 from playout.core.types import Episodes
 from playout.domains.slate.data.requests import Pool, Requests, Side
+from playout.domains.slate.data.rules import Limits, allowed
 from playout.domains.slate.data.schema import Schema
 from playout.domains.slate.models.generator import Generator, Networks, Shape, make_networks
 from playout.domains.slate.models.numpy_twin import NumpyReranker
 from playout.domains.slate.models.served import Batch, Picked, picked
-from playout.domains.slate.rules import Limits, allowed
 from playout.domains.slate.task import Attempts, Seen, SlateTask, as_recorded, lists_of
 from playout.errors import InputError
 from playout.trainer.storage import load_state, load_weights

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from playout.domains.slate.data.rules import Array, Limits, after, allowed
 from playout.domains.slate.models.pairs import Items, Weights, by_place, pair_terms, sigmoid
-from playout.domains.slate.rules import Array, Limits, after, allowed
 
 TIES, KEEP = 1e-7, 1e9
 """The loyalty that only breaks ties, and the one that keeps the given order."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from playout.domains.slate.data.rules import Array, Limits, reserved
 from playout.domains.slate.data.schema import Encoded, Schema
 from playout.domains.slate.models import pairs
 from playout.domains.slate.models.search import TIES, at_once, search
-from playout.domains.slate.rules import Array, Limits, reserved
 
 
 class Batch(NamedTuple):
