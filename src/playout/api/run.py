@@ -1,22 +1,22 @@
 """Starting a run, going on with one, and opening one. Under torchrun only the leader writes."""
 
 import os
-import shlex
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import polars as pl
 from torch import nn
 
 from playout.api import trackers
+from playout.api.consent import Code, stored_config
 from playout.core.backend import Backend, join_ranks, limited_threads
 from playout.core.types import Policy, Setup, Task
-from playout.domains.registry import config_type, domain_of, find_domain
+from playout.domains.registry import domain_of, find_domain
 from playout.errors import (
     InputError,
     PlayoutError,
@@ -28,8 +28,7 @@ from playout.errors import (
 )
 from playout.io.files import exclusive, write_text
 from playout.io.folder import RunFolder, draft_run, moved, publish, publish_numbered, stored_settings
-from playout.io.objects import is_address, was_given
-from playout.io.settings import check_values, checked, each, with_objects_of
+from playout.io.settings import check_values, checked, with_objects_of
 from playout.io.terminal import counted, logger
 from playout.parallel.ranks import ALONE, Ranks
 from playout.report.page import run_page
@@ -42,9 +41,6 @@ from playout.trainer.results import Evaluation, Findings, write_findings
 from playout.trainer.storage import copy_weights, save_state
 
 log = logger(__name__)
-
-Code: TypeAlias = str | Sequence[Any] | Callable[..., Any]
-"""The Python code that a run names: each by a name, or as the object itself."""
 
 
 def train(
@@ -372,41 +368,3 @@ def workspace_of(
     dtype, shard = getattr(config, "dtype", "float32"), getattr(config, "shard", False)
     backend = Backend.of(device, dtype, config.threads, ranks, shard)
     return Workspace(find_domain(domain).recipe, config, folder, backend)
-
-
-def stored_config(folder: RunFolder, code: Code, trust_code: bool, *, later: bool = False) -> RunConfig:
-    """A run's config, if the user trusts the code that it names, or names other code in its place.
-
-    With `later`, a run that is of use without its code is refused only when that is called for.
-    """
-    config: Any = folder.settings(config_type(folder.read()["domain"]))
-    fields, given = config._code(), list(code) if isinstance(code, list | tuple) else [code]
-    named = [name for names in fields.values() for name in each(names)]
-    if not given:
-        if not (refusal := _refusal(folder, named, trust_code)):
-            return config
-        if later and hasattr(config, "_without_code"):
-            return config._without_code(refusal)
-        raise refusal
-    if len(given) != len(named):
-        raise InputError(f"{folder.path} names {len(named)} Python objects, but --code gives {len(given)}")
-    for key, old in fields.items():
-        new = tuple(given.pop(0) if x in each(old) else x for x in each(getattr(config, key)))
-        config = replace(config, **{key: new if isinstance(getattr(config, key), tuple) else new[0]})
-    return checked(config)
-
-
-def _refusal(folder: RunFolder, named: Sequence[str], trust_code: bool) -> InputError | None:
-    if any(map(was_given, named)):
-        return InputError(
-            f"{folder.path} was given Python objects, which it could not store. It needs {', '.join(named)}, "
-            "in that order: pass them as code=[...], or name each with --code FILE.py:NAME."
-        )
-    if trust_code or not named:
-        return None
-    flags = " ".join(f"--code {shlex.quote(name)}" for name in named)
-    needs = "the server or code" if any(map(is_address, named)) else "the Python code"
-    return InputError(
-        f"{folder.path} needs {needs} {' '.join(named)}, and opening a run runs no code "
-        f"by itself. If you trust it, add {flags} or --trust-code (in Python, code= or trust_code=True)."
-    )

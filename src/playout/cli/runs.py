@@ -64,7 +64,8 @@ class _OnRun(TrustOptions):
     """A torch device. By default CUDA if there is any, and otherwise the CPU."""
 
     def load(self, later: bool = False) -> "Run":
-        from playout.api.run import opened, stored_config, workspace_of
+        from playout.api.consent import stored_config
+        from playout.api.run import opened, workspace_of
         from playout.io.folder import RunFolder
 
         config = stored_config(folder := RunFolder(self.run), self.code, self.trust_code, later=later)
