@@ -93,7 +93,7 @@ class LoopConfig(PageConfig, TextConfig):
     labels: Count
     """How many labels to ask for in training."""
     first_labels: Count | None = None
-    """How many of them come before any training; all of them is offline learning. By default, a quarter."""
+    """The labels before any training. All of --labels makes it offline learning. By default, a quarter."""
     candidates: Count = 2
     """Draw this many questions for each one asked, and ask those that the reward model is least sure of."""
     comparisons: Count = 100
