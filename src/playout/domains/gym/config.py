@@ -58,7 +58,7 @@ class GymConfig(ESConfig, QConfig, LearnConfig, RunConfig):
     _formerly: ClassVar[dict[str, int]] = {"batch_steps": 0}
 
     def __post_init__(self) -> None:
-        if not isinstance(self.env_id, str | None) and not callable(self.env_id):
+        if hasattr(self.env_id, "action_space") and not callable(self.env_id):
             raise InputError("episodes run side by side, so env_id should be a function that makes new ones")
         if isinstance(self.env_kwargs, Mapping):
             object.__setattr__(self, "env_kwargs", _written(dict(self.env_kwargs)))
