@@ -51,7 +51,7 @@ def with_ratings(_: str, seed: int, folder: Path) -> tuple[Row, playout.Run]:
     task, usual = setting(folder), {"seed": seed, "threads": 1}
     labels = {"labels": data("movie_ratings_train.jsonl"), "test_labels": data("movie_ratings_test.jsonl")}
     normal = {"policy": GPT2, "prompts": task["prompts"]}
-    config = RewardConfig(**labels, **normal, **usual, model=ENCODER)
+    config = RewardConfig(**labels, **normal, **usual, model=ENCODER, pooling="mean")
     reward = playout.train(config, folder / "reward")
     fit = json.loads((reward.path / "run.json").read_text())["result"]
 

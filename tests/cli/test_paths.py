@@ -23,7 +23,12 @@ WRITTEN = {"out", "picture", "tutor"}
 NEEDED = {"text train": "--model m --reward r --prompts here", "text sample": "m --prompts here"}
 NEEDED |= {"text export": "--out model", "gym train": "CartPole-v1", "task train": "toys:climb"}
 NEEDED |= {"export": "--out a.onnx", "completion": "bash", "text serve": "m"}
+NEEDED |= {"text sft": "--model m", "text dpo": "--model m", "slate evaluate": "--rank-column r"}
+NEEDED |= {"text label": "m --prompts here --out a.jsonl", "text loop": "--model m --prompts here --labels 9"}
 STRINGS = [
+    "text train --model m --reward exact --reward gone.py:score --prompts here",
+    "text dpo here --model m --reference runs/gone",
+    "text sft here --model m --tools gone.py:TOOLS",
     "text train --model ./gone --reward r --prompts here",
     "text train --model m --reward runs/gone --prompts here",
     "text train --model m --reward gone.py:score --prompts here",

@@ -13,7 +13,7 @@ import torch
 import playout
 from playout.cli import doctor
 from playout.cli.commands import COMMANDS
-from playout.cli.completion import parts
+from playout.cli.completion import POSITIONAL, offered, parts
 from tests.toys import ROOT
 
 
@@ -65,9 +65,10 @@ def test_bash_completes(cli, typed, offered):
 def test_a_flag_takes_the_same_kind_of_value_in_every_command():
     kinds = defaultdict(set)
     for command in COMMANDS.values():
+        places = {name for name, hint in offered(command).items() if POSITIONAL in parts(hint)}
         for settings in (command.config, command.options):
             hints = get_type_hints(settings)
-            for field in fields(settings):
+            for field in (x for x in fields(settings) if x.name not in places):
                 found = {x if isinstance(x, type) else type(x) for x in parts(hints[field.name])}
                 kinds[field.name].add(
                     frozenset(str if x is Path else x for x in found - {type(None), type(...)})

@@ -16,10 +16,13 @@ _EXTRAS = {
     "cluster": ["distributed"],
     "gym": ["gymnasium"],
     "label": ["starlette", "uvicorn"],
+    "math": ["math-verify"],
     "maze": ["optuna"],
+    "mlflow": ["mlflow-skinny"],
     "mouselab": ["matplotlib", "numba", "optuna"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "text": ["transformers", "peft", "psutil", "urllib3"],
+    "wandb": ["wandb"],
 }
 
 

@@ -1,6 +1,7 @@
 """SFT and DPO, the naming of models, and all the losses beside TRL's."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,6 +46,12 @@ PAIRS = [
     {"prompt": x, "chosen": " good" * (1 + n % 2), "rejected": " bad" * (1 + n % 3)}
     for n, x in enumerate(PROMPTS)
 ]
+
+
+@pytest.fixture(autouse=True)
+def _no_vllm(monkeypatch):
+    """Once a user's file has put tests/ on the path, TRL would take tests/vllm for the library."""
+    monkeypatch.setitem(sys.modules, "vllm", None)
 
 
 def trl_trainer(kind, model, rows, more=(), **settings):

@@ -176,7 +176,8 @@ class Dialogue:
     def _begin(self, problem: int, query: Query) -> _Episode:
         figures = dict.fromkeys(["turns", *["tool_calls", "tool_errors"] * bool(self.tools)], 0.0)
         transcript = Transcript(problem, [], [], Note(messages=[], figures=figures))
-        return _Episode(query, transcript, self.environment and self.environment.begin(query.prompt.columns))
+        respond = self.environment.begin(query.prompt.columns) if self.environment else None
+        return _Episode(query, transcript, respond)
 
     def _add_reply(self, episode: _Episode, tokens: list[int], logprobs: list[float]) -> None:
         before = episode.tokens

@@ -20,7 +20,7 @@ from playout.domains.text import findings
 from playout.domains.text.chat import plain
 from playout.domains.text.config import DPOConfig, SFTConfig
 from playout.domains.text.defaults import response_defaults
-from playout.domains.text.examples import Encoder, as_episodes
+from playout.domains.text.examples import Encoder, Example, as_episodes
 from playout.domains.text.inputs import pinned
 from playout.domains.text.labels import Label, Labels, read_labels, write_labels
 from playout.domains.text.models import context_length, vocabulary_size
@@ -42,7 +42,7 @@ from playout.trainer.results import Evaluation, Picture, Verdict, split_of
 
 log = logger(__name__)
 
-C = TypeVar("C", SFTConfig, DPOConfig)
+C = TypeVar("C", bound=SFTConfig | DPOConfig)
 Reader = Callable[[C, Path, str | None], list[Label]]
 """From a file, and its prompts' column if named: rows with one response, or with the chosen one first."""
 
@@ -127,8 +127,7 @@ class Offline(Generic[C]):
     """A run's model and rows, and the parts of its recipe that do not depend on the loss."""
 
     def __init__(self, config: C, workspace: Workspace, read: Reader[C]) -> None:
-        self.config: C = config
-        self.read: Reader[C] = read
+        self.config, self.read = config, read
         self.workspace, self.tuned = workspace, TunedModel(config, workspace.backend)
         self.encoder, self.paired = _encoder(config, self.tuned.template), isinstance(config, DPOConfig)
         self.train, self.dev, self.test = (
@@ -137,7 +136,7 @@ class Offline(Generic[C]):
 
     def episodes(self, rows: Sequence[Label]) -> tuple[Episodes, Tensor]:
         """Also the row that each episode comes from."""
-        groups, owners = defaultdict(list), defaultdict(list)
+        groups, owners = defaultdict[object, list[Example]](list), defaultdict[object, list[int]](list)
         for number, row in enumerate(rows):
             for example in self.encoder.examples(row):
                 groups[key := number if self.paired else tuple(example.tokens[:_SHARED])].append(example)

@@ -141,7 +141,9 @@ def recipe_and_comparison(config: TextConfig, workspace: Workspace) -> tuple[Rec
     tuned = TunedModel(config, workspace.backend)
     texts = Detokenizer(tuned.task(), tuned.tokenizer)
     reward, dialogue = TextReward(config, texts, workspace.backend.device), Dialogue(config, tuned, texts)
-    form = prompt_format(config, tuned.policy.model.config, dialogue.tools and dialogue.tools.schemas)
+    form = prompt_format(
+        config, tuned.policy.model.config, dialogue.tools.schemas if dialogue.tools else None
+    )
 
     def read(path: Path, column: str | None = None, quiet: bool = False) -> list[Query]:
         prompts = read_prompts(path, column, like=config.prompt_column, quiet=quiet)
