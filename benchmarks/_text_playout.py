@@ -71,4 +71,5 @@ def learner(work: Work, prompts: Sequence[Conversation], **settings: Any) -> Ite
             write_prompts(run.data / f"{split}.jsonl", [Prompt(prompt, {}) for prompt in prompts])
         config = TextConfig(prompts=run.data / "train.jsonl", **settings_of(work) | settings)
         recipe = workspace_of("text", prepare(config, run.data), run, work.device).untrained()
-        yield recipe.stages[0].start()
+        journal, algorithm = recipe.stages[0].start()
+        yield journal.source, algorithm

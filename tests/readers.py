@@ -35,7 +35,7 @@ def _problems(path):
 
 
 def _prompts(path):
-    return [(text, {key: str(cell) for key, cell in more.items()}) for text, more in read_prompts(path)]
+    return [(x.text, {key: str(cell) for key, cell in x.columns.items()}) for x in read_prompts(path)]
 
 
 def _people(path):

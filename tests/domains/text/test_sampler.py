@@ -43,7 +43,7 @@ def test_it_gives_the_episodes_of_rollout(choose):
         for play in (BuiltInSampler(policy)(), rollout)
     )
     assert ours.pop("problems") == theirs.pop("problems")
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours | {"_notes": None}, theirs)
 
 
 @pytest.mark.parametrize("graphed", [False, True])
