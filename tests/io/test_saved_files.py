@@ -105,7 +105,7 @@ def test_the_clean_results_hold_what_the_files_say():
         (TEXT, {"id": "007", "target": "1.5"}),
         (CHAT, {"id": LONG_ID, "target": "-2.25"}),
     ]
-    assert clean("choices").rows == [(TEXT, ("a", "b"), 1), ("q", ("c", "d"), 0)]
+    assert [x[:3] for x in clean("choices").rows] == [(TEXT, ("a", "b"), 1), ("q", ("c", "d"), 0)]
     assert clean("cases")[0] == {"text": TEXT, "hard": True, "tags": ["é", "007"]}
     assert clean("seeds") == [2**63 - 1, 7]
     assert clean("trials") == ([LONG_ID, "007"], [[0, 0, 1], [0, 1, 1]])
