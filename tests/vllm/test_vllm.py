@@ -131,7 +131,7 @@ def test_several_turns_and_dapo_on_a_server_call_the_environment_once_whatever_t
     assert min(logged("one", "train/turns")) > 1
     turns = Path("turns.txt").read_text()
     line = ["text", "train", "--config", "one/config.toml", "--trust-code", "--server", url, "--out", "two"]
-    on_two_ranks(*line, function=as_a_rank)
+    on_two_ranks(*line, "--json", function=as_a_rank)  # which plays no examples
     assert Path("turns.txt").read_text() == 2 * turns
     for name in ("train/return", "train/reward/environment", "train/reward/goodness"):
         assert logged("two", name) == pytest.approx(logged("one", name), abs=2e-3)

@@ -121,7 +121,7 @@ def win_rate(answers: Sequence[Answer]) -> Share | None:
     The answers on one prompt count as one observation.
     """
     given = [answer for answer in answers if answer.verdict != "skip"]
-    wins = [0.5 if answer.choice is None else 1.0 - answer.choice for answer in given]
+    wins = [0.5 if answer.choice is None else float(answer.choice == 0) for answer in given]
     return _share("Win rate", wins, [0.5] * len(wins), [repr(answer.question.prompt) for answer in given])
 
 
