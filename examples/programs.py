@@ -1,6 +1,6 @@
 """Turn a question about a list of numbers into a program, told only whether the program's answer is right.
 
-Many wrong programs give them too.
+Many wrong programs give it too. A held-out check on other lists counts those as lucky.
 Run: playout task train examples/programs.py:task
 """
 
@@ -30,6 +30,7 @@ ENDINGS = {
     "first": (lambda xs: xs[0], ["the first", "the head"]),
     "last": (lambda xs: xs[-1], ["the last", "the final one"]),
 }
+OTHER_LISTS = [random.Random(seed).choices(range(20), k=6) for seed in range(50)]
 
 
 def run(program: tuple[str, ...], numbers: list[int]) -> int | None:
@@ -40,6 +41,13 @@ def run(program: tuple[str, ...], numbers: list[int]) -> int | None:
 
 def verify(problem: dict, program: tuple[str, ...]) -> bool:
     return run(program, problem["numbers"]) == problem["answer"]
+
+
+def check(problem: dict, program: tuple[str, ...]) -> bool | None:
+    """Whether it agrees with the meant program on other lists, as it may when two filters swap."""
+    if meant := problem.get("program"):
+        return all(run(program, numbers) == run(meant.split(), numbers) for numbers in OTHER_LISTS)
+    return None
 
 
 def features(problem: dict, program: tuple[str, ...]) -> list[float]:
@@ -72,6 +80,7 @@ def task() -> PassFail:
         stop=ENDINGS,
         max_length=3,
         verify=verify,
+        check=check,
         features=features,
         gold=lambda problem: problem.get("program"),
     )

@@ -129,6 +129,8 @@ def fit_stage(
                 with out_of_memory(f"in update {now.step}; {stage.memory_advice}"):
                     metrics = algorithm.update(batch, step, rng)
 
+                if ranks.leads and (warning := stage.warning(metrics, step)):
+                    log.warning("%s", warning)
                 metrics = _under("train", metrics | stage.derived(metrics, step))
                 if now.step % schedule.eval_every == 0 or now.step == schedule.steps:
                     metrics |= _validate(stage, now)

@@ -40,11 +40,12 @@ from playout.core.batch import Batch, take, to_device
 from playout.core.buffers import BufferedRollouts, FillBuffers, Search, Searches, SuccessBuffers, succeeded
 from playout.core.checks import count_actions
 from playout.core.rollout import rollout
-from playout.core.types import Episodes, Setup
+from playout.core.types import Episodes, Metrics, Setup
 from playout.errors import InputError, brief
 from playout.io.files import check_format, write_manifest
 from playout.io.folder import RunFolder, read_metrics
 from playout.io.json_text import read_json
+from playout.io.terminal import counted
 from playout.io.version import FORMATS
 from playout.parallel.ranks import derive_seed
 from playout.trainer.config import BUFFER_LEARNERS, EvalConfig, RunConfig, RunPlayConfig
@@ -122,7 +123,8 @@ def _stages(
     def finish(
         start: Callable[[], Learner], reward: Any = None
     ) -> tuple[list[Stage], AuxiliaryReward | None]:
-        return [*stages, training(workspace, setup, start)], reward
+        last = replace(training(workspace, setup, start), warning=partial(_mostly_empty, config))
+        return [*stages, last], reward
 
     if search:
         add_search("search", Searches(search, setup.train), buffers)
@@ -155,6 +157,19 @@ def _stages(
         )
         return finish(lambda: on_top(setup, workspace.backend.rng(0)), reward)
     return finish(lambda: mapo(setup, buffers))
+
+
+def _mostly_empty(config: Any, metrics: Metrics, step: int) -> str | None:
+    """Sampling gets a third of the updates to fill the buffers. Without it, they are as full as they get."""
+    sampling = (config.samples_per_problem or config.add_greedy) and config.learner != "borl"
+    if step != (config.steps // 3 if sampling else 0) or (empty := metrics["empty_buffers"]) <= 0.5:
+        return None
+    remedies = "--search, --explore" if getattr(config, "search", None) is not None else "--explore"
+    return (
+        f"{empty:.0%} of the training problems have no known solution after {counted(step + 1, 'update')}, "
+        f"and teach nothing. Raise {remedies} or --samples-per-problem, give solutions, "
+        "or add easier problems."
+    )
 
 
 def _mapo(

@@ -67,6 +67,8 @@ class Stage:
     """The weights with the highest `mean_return` are selected. With None, the last are."""
     derived: Callable[[Metrics, int], Metrics] = lambda metrics, step: {}
     """More to log, from an update's metrics and its number."""
+    warning: Callable[[Metrics, int], str | None] = lambda metrics, step: None
+    """What the user should know now, from the same."""
     memory_advice: str = "lower --batch-size"
     """What to do if an update runs out of memory."""
 

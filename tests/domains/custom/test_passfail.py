@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +45,26 @@ task = TERMS
 def offer(monkeypatch):
     """Changes fields of the task that `NAME` names."""
     return lambda **changes: monkeypatch.setitem(globals(), "task", replace(TERMS, **changes))
+
+
+class Bag(torch.nn.Module):
+    """Sums the embeddings of the words, and those of the tokens written so far."""
+
+    def __init__(self, words, tokens=4):
+        super().__init__()
+        self.word, self.token = torch.nn.Embedding(words, 16, 0), torch.nn.Embedding(tokens + 1, 16)
+        self.head = torch.nn.Linear(16, tokens)
+
+    def encode(self, words, numbers):
+        return self.word(words).sum(1)
+
+    def decode(self, encoded, written):
+        return self.head((encoded[:, None] + self.token(written).cumsum(1)).relu())
+
+
+class Peeking(Bag):
+    def decode(self, encoded, written):
+        return super().decode(encoded, written).flip(1)
 
 
 def every_sequence(rng, **changes):
@@ -135,12 +156,89 @@ def test_a_verifier_that_raises_is_named_and_the_mended_run_ends_as_an_unbroken_
         ({"max_length": 0}, "max_length should be"),
         ({"dev": []}, "the dev problems should be a list with at least one"),
         ({"features": lambda problem, tokens: [float("nan")]}, "should return finite numbers"),
+        ({"context": None}, "give `context`, `numbers` or both"),
+        ({"numbers": lambda problem: range(problem["total"])}, "1 for training problem 0 and 2 for training"),
+        ({"numbers": lambda problem: [1e39]}, "numbers that float32 can hold"),
+        ({"numbers": lambda problem: problem["words"].split()}, "numbers failed on training problem 0"),
+        ({"network": Bag(5)}, "makes the module, not the module"),
+        ({"network": lambda: Bag(5)}, "network(words) raised TypeError"),
+        ({"network": lambda words: torch.nn.Linear(words, 4)}, "encode(words, numbers) and decode("),
+        ({"network": lambda words: Bag(words - 1)}, "network.encode raised IndexError"),
+        (
+            {"network": lambda words: Bag(words, tokens=5)},
+            "logits [B, T, A], here [3, 4, 4]; found [3, 4, 5]",
+        ),
+        ({"network": Peeking}, "network.decode looks ahead"),
     ],
 )
 def test_a_faulty_task_is_refused_before_anything_is_written(cli, offer, change, message):
     offer(**change)
     assert message in cli("task", "train", NAME, "--learner", "merl", status=2).err
     assert not Path("runs").exists()
+
+
+def test_a_users_network_learns_and_is_stored(offer):
+    offer(network=Bag, train=SUMS[:3], dev=SUMS[:3], test=SUMS[:3], max_length=2)
+    playout.train(TaskConfig(task=NAME, steps=20, batch_size=3, samples_per_problem=0), "run")
+    run = playout.load("run", code=NAME)
+    assert isinstance(run.policy.network, Bag)
+    assert run.sample(greedy=True)["sequence"].to_list() == [["1", "."], ["2", "."], ["3", "."]]
+
+
+@pytest.mark.parametrize("words", [False, True])
+def test_numbers_of_any_scale_generalise_where_the_same_as_words_draw_a_warning(offer, words, caplog):
+    """Name the larger of two numbers, or, if the words ask for it, the smaller."""
+    draw = random.Random(0)
+    problems = [
+        (draw.choice(["max", "min"] if words else ["max"]), draw.gauss(1e4, 50), draw.gauss(1e4, 50), 7)
+        for _ in range(400)
+    ]
+    fields = {"train": problems[:200], "dev": problems[200:300], "test": problems[300:], "gold": None}
+    fields |= {"vocabulary": ["a", "b"], "stop": (), "max_length": 1}
+    fields |= {"verify": lambda p, tokens: (tokens == ("a",)) == ((p[1] > p[2]) == (p[0] == "max"))}
+    offer(**fields, context=(lambda p: p[0]) if words else None, numbers=lambda p: p[1:])
+    run = playout.train(TaskConfig(task=NAME, steps=40, width=16, samples_per_problem=0, eval_every=40))
+    assert run.evaluate().mean_return > 0.9
+    assert "decimals" not in caplog.text
+    sequence_setup(replace(TERMS, **fields, context=list), width=4)
+    assert "give them as `numbers`" in caplog.text
+
+
+def test_a_held_out_check_tells_right_from_lucky_and_changes_no_weight(cli, offer):
+    config = TaskConfig(task=NAME, steps=10, width=8, batch_size=12, samples_per_problem=0)
+    offer(test=SUMS[:12])
+    assert "lucky" not in playout.train(config, "plain").evaluate().metrics
+    offer(test=SUMS[:12], check=lambda problem, tokens: [*tokens] == TERMS.gold(problem))
+    run = playout.train(config, "run")
+    assert len({Path(x, "policy/weights.safetensors").read_bytes() for x in ("plain", "run")}) == 1
+
+    options = {"temperature": 1.0, "nsamples": 240}
+    found, table = run.evaluate(**options).metrics, run.sample(**options)
+    rows = table.select("problem", "sequence", "reward").rows()
+    lucky = [reward == 1 and tokens != TERMS.gold(SUMS[problem]) for problem, tokens, reward in rows]
+    assert table["lucky"].to_list() == lucky
+    assert found["lucky"] == sum(lucky) / 240 > 0
+    assert found["right"] == found["exact_match"] == pytest.approx(found["success"] - found["lucky"])
+    assert cli("sample", "run", "--code", NAME, "--nsamples", 240).out.count("lucky: ") == sum(lucky)
+
+    offer(test=SUMS[:12], check=lambda problem, tokens: None if "plus" in problem["words"] else False)
+    found = playout.load("run", code=NAME).evaluate(**options).metrics
+    assert (found["right"], found["lucky"]) == (0, table.filter(table["problem"] < 3)["reward"].mean())
+
+
+@pytest.mark.parametrize(
+    ("solvable", "samples", "warning"),
+    [
+        (1, 0, "67% of the training problems have no known solution after 1 update,"),
+        (1, 2, "3 updates"),
+        (2, 0, ""),
+    ],
+)
+def test_training_warns_once_if_most_buffers_are_empty(offer, caplog, solvable, samples, warning):
+    offer(train=SUMS[:solvable] + [{"words": "many", "total": 99}] * (3 - solvable), gold=None)
+    playout.train(TaskConfig(task=NAME, steps=6, width=4, batch_size=3, samples_per_problem=samples))
+    assert caplog.text.count("no known solution") == bool(warning)
+    assert warning in caplog.text
 
 
 def climb_with_context():

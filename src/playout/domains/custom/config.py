@@ -35,7 +35,7 @@ class TaskConfig(ESConfig, QConfig, BufferConfig, LearnConfig, RunConfig):
     ] = "auto"
     """How the policy is improved. auto is ppo for a Setup, and mml for a PassFail."""
     width: Count = 64
-    """Units in each hidden layer of the network that is used if the setup has no policy."""
+    """Units in each hidden layer of the network that is used if the task brings none."""
     search: Natural | None = None
     """Begin by verifying this many of each problem's shortest sequences."""
     reward_timeout: RewardTimeout = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 P = TypeVar("P")
 Tokens = tuple[str, ...]
@@ -22,14 +22,18 @@ class PassFail(Generic[P]):
     """The problems that select the policy to keep."""
     test: Sequence[P]
     """The problems that results are reported on."""
-    context: Callable[[P], str | Sequence[str]]
-    """All that the policy is told of a problem: its words, or a text that is split at white space."""
+    context: Callable[[P], str | Sequence[str]] | None = None
+    """What the policy reads of a problem: its words, or a text that is split at white space."""
+    numbers: Callable[[P], Iterable[float]] | None = None
+    """Numbers that the policy is told, as many for each problem, with the words or in their place."""
     vocabulary: Sequence[str]
     """The tokens that the policy may write. Action i is token i."""
     max_length: int
     """The most tokens in a sequence."""
     verify: Callable[[P, Tokens], bool]
     """Whether a finished sequence solves a problem. Its verdicts are cached."""
+    check: Callable[[P, Tokens], bool | None] | None = None
+    """A held-out check, which tells a right sequence from a lucky one. It is only ever used to report."""
     stop: str | Collection[str] = ()
     """The token, or tokens, that finish a sequence. If there are any, each sequence ends in one."""
     legal: Callable[[P, Tokens], Iterable[str]] | None = None
@@ -40,5 +44,10 @@ class PassFail(Generic[P]):
     """What an auxiliary reward may know of a sequence. By default, its n-grams beside the context's."""
     gold: Callable[[P], Sequence[str] | None] | None = None
     """The sequence that a problem really means, if that is known. It is only ever used to report."""
+    network: Callable[[int], Any] | None = None
+    """Given how many word numbers there are, makes a `torch.nn.Module` to use in place of the default.
+
+    Its `encode(words, numbers)` returns any batch, and its `decode(encoded, written)` logits [B, T, A].
+    """
     read: Callable[[Path], Sequence[P]] | None = None
     """Reads the file given as --problems. By default, a table with a column for each key of a problem."""

@@ -14,10 +14,11 @@ from playout.core.backend import generator
 from playout.core.batch import count_rows, leaves, take
 from playout.core.checks import count_actions
 from playout.core.types import Setup
+from playout.domains.custom.cases import Cases
 from playout.domains.custom.config import PASS_FAIL_DEFAULTS, TaskConfig
 from playout.domains.custom.passfail import PassFail
 from playout.domains.custom.problems import read_like
-from playout.domains.custom.sequences import Cases, search, sequence_setup
+from playout.domains.custom.sequences import search, sequence_setup
 from playout.errors import FAILURES, InputError, PlayoutError, describe
 from playout.io.objects import import_object
 from playout.io.watchdog import watched
@@ -34,7 +35,11 @@ def prepare(config: TaskConfig, data: Path) -> TaskConfig:
 def recipe(config: TaskConfig, workspace: Workspace) -> Recipe:
     found = _import_task(config.task)
     if isinstance(found, PassFail):
-        found = replace(found, verify=watched(found.verify, "the verifier", config.reward_timeout))
+        found = replace(
+            found,
+            verify=watched(found.verify, "the verifier", config.reward_timeout),
+            check=found.check and watched(found.check, "the check", config.reward_timeout),
+        )
         known = found.solutions is not None or config.search != 0
         workspace.config = config = _resolved(config, "mml", known, **PASS_FAIL_DEFAULTS)
         finder = partial(search, config.search) if config.search else None
