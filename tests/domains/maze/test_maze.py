@@ -75,6 +75,21 @@ def test_the_network_equals_its_formula(rng):
         assert torch.allclose(plan[t], logits.softmax(0) @ policy.meaning[instruction], atol=1e-6)
 
 
+def test_the_original_network_starts_as_keras_would_start_it():
+    with seeded_globals(0):
+        policy = NETWORKS["original"](4)
+    given, kept, *biases = policy.encoder._weights()
+    fans = [
+        (given[:, 1:], 4 + 48),
+        (kept, 16 + 48),
+        (policy.decoder.weight_ih, 16 + 48),
+        (policy.key.weight, 32),
+    ]
+    limits = [(policy.embed.weight, 0.05), *((weight, (6 / fan) ** 0.5) for weight, fan in fans)]
+    assert all(0.8 * limit < weight.abs().max() <= limit for weight, limit in limits)
+    assert not any(bias.any() for bias in (*biases, policy.decoder.bias_ih, policy.head.bias))
+
+
 @pytest.mark.parametrize("network", NETWORKS)
 def test_a_network_scores_as_it_acts_and_ignores_the_padding_of_other_instructions(network, mazes, rng):
     policy, batch = NETWORKS[network](4), stack([replace(SMALL, limit=30), *mazes[:4]])

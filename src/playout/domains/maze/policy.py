@@ -122,6 +122,20 @@ class OriginalPolicy(BlindPolicy):
         self.key, self.query = nn.Linear(width, width, bias=False), nn.Linear(width, width)
         self.attend = nn.Linear(width, 1, bias=False)
         self.decoder, self.head = nn.GRUCell(width, width), nn.Linear(width, len(MOVES))
+        self._start_as_keras(embedding, width)
+
+    @torch.no_grad()
+    def _start_as_keras(self, embedding: int, width: int) -> None:
+        """Small embeddings, Glorot's weights and zero biases. From torch's start it does not generalise."""
+        for parameter in self.parameters():
+            parameter.zero_()
+        self.embed.weight.uniform_(-0.05, 0.05)
+        for layer in (self.key, self.query, self.attend, self.head):
+            nn.init.xavier_uniform_(layer.weight)
+        nn.init.xavier_uniform_(self.decoder.weight_ih)
+        given, kept = (nn.init.xavier_uniform_(torch.empty(3 * width, size)) for size in (embedding, width))
+        self.encoder.gates[0, :, :-1] = torch.cat([kept, given], 1)[: 2 * width]
+        self.encoder.recall[0, :, :-1], self.encoder.drive[0, :, :-1] = kept[2 * width :], given[2 * width :]
 
     def plan(self, instruction: Tensor, steps: int) -> Tensor:
         distinct, row = instruction.unique(dim=0, return_inverse=True)
