@@ -1,10 +1,10 @@
-"""What the pass-or-fail benchmarks share: each method on ten seeds, two at a time, and their summaries."""
+"""What the pass-or-fail benchmarks share: each method on several seeds, two at a time, and summaries."""
 
 import json
 import multiprocessing
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,26 +15,26 @@ from scipy.stats import t
 import playout
 
 SEEDS = range(10)
-Figures = dict[str, float]
+FRESH_SEEDS = range(1000, 1030)
+"""No setting was chosen on these."""
+BySeed = dict[str, list[float]]
 
 
-def measure(config: Any, more: Callable[[playout.Run], Figures] | None) -> Figures:
+def measure(config: Any) -> dict[str, float]:
     """A run's test metrics, and the `seconds` of all its phases, with evaluations and checkpoints."""
     with tempfile.TemporaryDirectory() as folder:
         run = playout.train(config, Path(folder, "run"))
         logs = [log.read_text().splitlines() for log in run.path.rglob("metrics.jsonl")]
+        manifest = json.loads((run.path / "run.json").read_text())
         seconds = sum(json.loads(lines[-1])["seconds"] for lines in logs)
-        result = json.loads((run.path / "run.json").read_text())["result"]
-        return result | {"seconds": seconds} | (more(run) if more else {})
+        return manifest["result"] | {"seconds": seconds, "dev": manifest["selected"]["dev_return"]}
 
 
-def on_every_seed(
-    methods: Mapping[str, Any], more: Callable[[playout.Run], Figures] | None = None
-) -> Iterator[tuple[str, dict[str, list[float]]]]:
+def on_every_seed(methods: Mapping[str, Any], seeds: Sequence[int] = SEEDS) -> Iterator[tuple[str, BySeed]]:
     """Each method's name, and each of its figures by seed."""
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         runs = {
-            name: [pool.submit(measure, replace(config, seed=seed, device="cpu"), more) for seed in SEEDS]
+            name: [pool.submit(measure, replace(config, seed=seed, device="cpu")) for seed in seeds]
             for name, config in methods.items()
         }
         for name, futures in runs.items():

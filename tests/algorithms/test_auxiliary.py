@@ -21,10 +21,10 @@ from playout.algorithms.auxiliary import (
     weights_of,
 )
 from playout.algorithms.inverse import InverseModel, InversePreference, fit_inverse
-from playout.algorithms.mapo import MAPO
-from playout.algorithms.merl import MeRL, TrainAndDev
+from playout.algorithms.mapo import MAPO, Candidates, drawn
+from playout.algorithms.merl import MeRL, OriginalMeRL, TrainAndDev
 from playout.algorithms.optimizer import Optimizer
-from playout.core.backend import CPU, seeded_globals
+from playout.core.backend import CPU, generator, seeded_globals
 from playout.core.buffers import BufferedRollouts, SuccessBuffers
 from playout.core.collectors import Rollouts
 from playout.domains.maze.generate import generate
@@ -81,9 +81,12 @@ def replays_of(mazes, policy):
     return BufferedRollouts(work, SuccessBuffers([maze.paths for maze in mazes]))
 
 
-def merl(policy, rate, reward, meta_rate, actions=4, **settings):
-    inner = MAPO(optimizer=Optimizer(policy, rate))
-    return MeRL(inner=inner, reward=reward, actions=actions, meta_learning_rate=meta_rate, **settings)
+def merl(policy, rate, reward, meta_rate, actions=4, form="posterior", warm_start=0, **settings):
+    kind, objective = (MeRL, "mml") if form == "posterior" else (OriginalMeRL, "mapo")
+    inner = MAPO(optimizer=Optimizer(policy, rate), objective=objective, **settings)
+    return kind(
+        inner=inner, reward=reward, actions=actions, meta_learning_rate=meta_rate, warm_start=warm_start
+    )
 
 
 def gold_on_top(mazes, top):
@@ -103,6 +106,8 @@ def test_the_ideal_tied_reward_puts_gold_on_top_in_three_buffers_of_four(rng):
 def test_the_meta_gradient_equals_finite_differences_of_the_dev_objective(form, rng):
     """The optimiser is replaced by the plain scaled step that MeRL assumes, so the two agree exactly."""
     mazes, rate = generate(9, "a", seed=1).mazes, 0.5
+    if form == "original":  # whose one draw from a dev buffer is then exact
+        mazes[5:] = [replace(maze, paths=[maze.gold]) for maze in mazes[5:]]
     with seeded_globals(0):
         start, reward = PositionPolicy(4, width=4).double(), CountReward(instructions, 4, 4, 0.5).double()
         scales = [torch.rand_like(p) + 0.5 if form == "posterior" else 1 for p in start.parameters()]
@@ -110,7 +115,7 @@ def test_the_meta_gradient_equals_finite_differences_of_the_dev_objective(form, 
     def update(reward):
         policy = copy.deepcopy(start)
         train, dev, meta_gradient = replays_of(mazes[:5], policy), replays_of(mazes[5:], policy), []
-        learner = merl(policy, rate, reward, 1, merl_form=form)
+        learner = merl(policy, rate, reward, 1, form=form)
 
         def ascend(update):
             for parameter, scale in zip(policy.parameters(), scales, strict=True):
@@ -140,6 +145,50 @@ def test_the_meta_gradient_equals_finite_differences_of_the_dev_objective(form, 
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("top", [None, 3])
+def test_the_original_form_descends_the_authors_loss_written_out_draw_by_draw(top, rng):
+    with seeded_globals(0):
+        policy, reward = PositionPolicy(4, width=4).double(), CountReward(instructions, 4, 4, 0.5).double()
+    train, count = replays_of(generate(3, "a", seed=1).mazes, policy), top or 10
+    episodes = train.replay(torch.arange(3), rng)
+    scores, s, losses = policy.score(episodes), reward(episodes).detach(), []
+    logp = scores.logprobs.sum(1)
+    found, p = Candidates.of(episodes), logp.detach().exp()
+    times = (10 * drawn(found, found.softmax(p.log()), 10, generator("cpu", 0, 0))).round().long()
+    assert times.max() > 1, "a solution that is drawn twice counts twice in the softmax"
+    for rows in ((episodes.problem == problem).nonzero()[:, 0] for problem in range(3)):
+        draws = rows[p[rows].topk(top).indices] if top else rows.repeat_interleave(times[rows])
+        weight = p[rows].sum().clamp(min=0.1) * (p[draws] / p[draws].sum() if top else 1 / 10)
+        losses += [*-weight * s[draws].softmax(0) * logp[draws] - 2e-3 * scores.entropy[draws].sum(1)]
+    expected = torch.autograd.grad(torch.stack(losses).mean(), [*policy.parameters()])
+
+    learner = merl(policy, 0.1, reward, 0, form="original", entropy=2e-3 * count**2, buffer_top=top)
+    learner.optimizer.step = lambda update: {}
+    learn(TrainAndDev(train, train), learner, 1)
+    torch.testing.assert_close([parameter.grad for parameter in policy.parameters()], [*expected])
+
+
+def test_an_outlying_meta_gradient_is_brought_down_to_the_running_mean_and_any_to_a_half():
+    reward = LinearReward(lambda episodes: episodes.lengths[:, None], 1)
+    learner = merl(Recurrent(), 0.1, reward, 0.1)
+
+    def clipped(norm):
+        reward.weights.grad = torch.tensor([norm])
+        assert learner._clip() == pytest.approx(norm)
+        learner.meta.steps += 1
+        return reward.weights.grad.item()
+
+    assert [clipped(0.01) for _ in range(12)] == pytest.approx([0.01] * 12)
+    assert clipped(0.4) == pytest.approx(0.01**0.9 * 0.4**0.1)
+    assert [clipped(2.0) for _ in range(5)][-1] == pytest.approx(0.5)
+
+
+def test_dev_problems_come_once_in_so_many_updates_after_the_warm_start(rng):
+    known = BufferedRollouts(rollouts([4], samples=0), SuccessBuffers([climbs(4)]))
+    collector = TrainAndDev(known, known, warm_start=2, every=3)
+    assert [step for step in range(9) if collector.collect(step, rng)[1]] == [2, 5, 8]
+
+
 def test_gold_dev_paths_teach_the_reward_to_put_gold_on_top(rng):
     mazes = generate(120, "a", seed=2).mazes
     with seeded_globals(0):
@@ -157,11 +206,15 @@ def test_merl_leaves_its_reward_alone_during_a_warm_start_and_gathers_greedy_dev
     dev = BufferedRollouts(
         replace(work, problems=torch.tensor([3, 6])), SuccessBuffers([[], []]), add_greedy=True
     )
-    learner, seen = (TrainAndDev(train, dev, warm_start=2), merl(work.policy, 0.01, reward, 0.1, 3)), []
+    learner, seen = (
+        (TrainAndDev(train, dev, warm_start=2), merl(work.policy, 0.01, reward, 0.1, 3, warm_start=2)),
+        [],
+    )
     for update in range(3):
         learn(*learner, [update])
         seen.append((weights_of(reward) == [0], dev.buffers.empty_share))
     assert seen == [(True, 1), (True, 1), (False, 0)]
+    assert {int(state["step"]) for state in learner[1].optimizer.adam.state.values()} == {1}
 
 
 def test_the_top_solutions_are_all_that_tie_for_the_highest_reward(rng):

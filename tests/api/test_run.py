@@ -148,6 +148,14 @@ def test_a_run_stored_by_each_release_gives_its_result_and_goes_on(stored):
     assert json.loads(Path("run/run.json").read_text())["step"] == manifest["step"] + 1
 
 
+def test_a_borl_run_from_before_it_had_two_forms_goes_on_in_the_original_one():
+    stored = STORED / "0.1-passfail"
+    shutil.copytree(stored, "run")
+    assert "merl_form" not in settings_of(stored)
+    playout.resume("run", steps=11, code=code_of(stored))
+    assert settings_of(Path("run"))["merl_form"] == "original"
+
+
 @pytest.mark.parametrize("stored", stored_with("resumed.json"))
 def test_a_stored_text_run_goes_on_as_it_would_have_under_its_release(stored):
     shutil.copytree(stored, "run")

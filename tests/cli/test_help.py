@@ -79,6 +79,7 @@ class StoredError(Exception):
         ("maze", "--learner raml"),
         ("maze", "--learner merl --network gru"),
         ("maze", "--learner inverse --paths none"),
+        ("maze", "--learner mapo --network original"),
         ("text", "--learner grpo"),
         ("text", "--learner ppo --lora-rank 0"),
         ("text", "--learner dapo"),

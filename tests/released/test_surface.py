@@ -19,13 +19,20 @@ CORRECTED = re.compile(
     r"(--|--no-)?(stop.at.eos defaults to False|response.length defaults to 24)"
 )
 """These cut a conversation's reply short, or let it run on. For plain text they are still what is used."""
+RETUNED = re.compile(
+    r"playout (maze|task) train --learner merl: meta_learning_rate is 0.05"
+    r"|playout maze train --learner \S+ --network original: (learning_rate is 0.005|steps is 2500)"
+    r"|(playout (demo|maze train): --batch-|playout.domains.maze.MazeConfig: batch_)size defaults to 240"
+)
+"""With these MeRL depended on its seed, and the original network did not learn. Other runs still take 240."""
 
 
 def test_all_that_each_release_offered_is_still_offered():
     today = surface()
     assert RELEASES
     for release in RELEASES:
-        broken = breaks({fact for fact in read(release) if not CORRECTED.fullmatch(str(fact))}, today)
+        kept = {x for x in read(release) if not CORRECTED.fullmatch(str(x)) and not RETUNED.fullmatch(str(x))}
+        broken = breaks(kept, today)
         assert not broken, "\n".join([f"programs written against {release.stem} would break:", *broken])
 
 

@@ -44,13 +44,20 @@ class CountReward(nn.Module):
 
     Action i with token l weighs k[i, l]. The bigram ij with the bigram lm weighs
     w₁·k[i, l]·k[j, m] + w₂·k[i, m]·k[j, l], so that w says in which order tokens come.
-    A feature that is on is worth `unit`.
+    A feature that is on is worth `unit`. A search tries w from `least_order` to 1.
     """
 
-    def __init__(self, context: Context, actions: int, tokens: int, unit: float = FEATURE_VALUE) -> None:
+    def __init__(
+        self,
+        context: Context,
+        actions: int,
+        tokens: int,
+        unit: float = FEATURE_VALUE,
+        least_order: float = -1.0,
+    ) -> None:
         super().__init__()
         self.context, self.unit = context, unit
-        self.box = [(0.0, 1.0)] * (actions * tokens) + [(-1.0, 1.0)] * 2
+        self.box = [(0.0, 1.0)] * (actions * tokens) + [(least_order, 1.0)] * 2
         self.pairs = nn.Parameter(torch.rand(actions, tokens))
         self.orders = nn.Parameter(torch.full((2,), 0.5))
 

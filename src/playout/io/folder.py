@@ -121,6 +121,7 @@ class RunFolder:
     def settings(self, kind: type[C]) -> C:
         """The run's config, which is a `kind`. For a setting newer than the run, that says what held then."""
         values = getattr(kind, "_formerly", {}) | read_config(self.config, kind)
+        values = getattr(kind, "_formerly_for", {}).get(values.get("learner"), {}) | values
         for field in dataclasses.fields(kind):  # type: ignore[arg-type]
             if field.name not in values and field.default is dataclasses.MISSING:
                 raise InputError(f"{self.config} is damaged: it has no {field.name}")

@@ -100,8 +100,8 @@ BUFFER_LEARNERS: Learners = {
     "mapo": _BUFFERS,
     "mapox": _BUFFERS | {"explore": _EXPLORATION},
     "merl": _BUFFERS
-    | {"auxiliary": None, "meta_learning_rate": 0.05, "merl_form": "posterior", "warm_start": 0},
-    "borl": _BUFFERS | {"auxiliary": None, "trials": 16, "trial_steps": 150},
+    | {"auxiliary": None, "meta_learning_rate": 0.01, "merl_form": "posterior", "warm_start": 0},
+    "borl": _BUFFERS | {"auxiliary": None, "merl_form": "posterior", "trials": 16, "trial_steps": 150},
     "inverse": _BUFFERS | {"inverse_steps": 400},
 }
 BufferLearnerName = Literal["iml", "raml", "mml", "mapo", "mapox", "merl", "borl", "inverse"]
@@ -220,7 +220,7 @@ class BufferConfig:
     buffer_size: Count | None = None
     """How many solutions a problem's buffer gathers. Those that are given are all kept."""
     buffer_draws: Count | None = None
-    """Learn from this many draws from each buffer. By default, the exact sum over it."""
+    """Learn from this many draws from each buffer. By default, all of it, or 10 for the original merl."""
     buffer_top: Count | None = None
     """Learn from only this many of each buffer's heaviest solutions. By default, all."""
     add_greedy: bool = False
@@ -234,15 +234,17 @@ class BufferConfig:
     meta_learning_rate: NonNegative | None = None
     """Adam's step size for the auxiliary reward. 0 leaves it as it starts."""
     merl_form: Literal["posterior", "original"] | None = None
-    """Playout's weights and validation objective, or the paper's."""
+    """How the auxiliary reward is used and learned: Playout's way, or that of the authors' code."""
     warm_start: Natural | None = None
-    """How many of the updates are plain MAPO, before the auxiliary reward comes in."""
+    """Updates without the auxiliary reward. The rest go on from the best of them on validation."""
     trials: Count | None = None
     """How many auxiliary rewards to try."""
     trial_steps: Count | None = None
     """Updates that each trial trains for."""
     inverse_steps: Count | None = None
     """Updates that fit the inverse model."""
+
+    _formerly_for: ClassVar[Learners] = {"borl": {"merl_form": "original"}}
 
 
 @dataclass(frozen=True, kw_only=True)

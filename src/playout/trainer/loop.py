@@ -119,6 +119,8 @@ def fit_stage(
                 checkpoint()
             while not now.reached(schedule):
                 step, rng = now.step, backend.rng(schedule.seed, "update", now.step + 1)
+                if step == stage.rewind_at:
+                    stage.module.load_state_dict(now.best_weights)
                 now.step += 1
                 try:
                     batch = collector.collect(step, rng)

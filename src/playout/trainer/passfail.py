@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, nn
 
 from playout.algorithms.auxiliary import (
-    FEATURE_VALUE,
     AuxiliaryReward,
     Context,
     CountReward,
@@ -34,7 +33,7 @@ from playout.algorithms.auxiliary import (
 from playout.algorithms.bayes import BayesianSearch, Trials
 from playout.algorithms.inverse import InverseModel, InversePreference, fit_inverse
 from playout.algorithms.mapo import MAPO
-from playout.algorithms.merl import MeRL, TrainAndDev
+from playout.algorithms.merl import MeRL, OriginalMeRL, TrainAndDev
 from playout.core.backend import generator
 from playout.core.batch import Batch, take, to_device
 from playout.core.buffers import BufferedRollouts, FillBuffers, Search, Searches, SuccessBuffers, succeeded
@@ -62,11 +61,14 @@ from playout.trainer.recipe import (
 )
 from playout.trainer.results import Evaluation
 
-_OBJECTIVES = {"mapox": "mapo", "merl": "mapo", "borl": "mapo", "inverse": "mml"}
+_OBJECTIVES = {"mapox": "mapo", "inverse": "mml", "original": "mapo", "posterior": "mml"}
+"""By learner, or for MeRL and BoRL by form."""
 _EXPLORING_SAMPLES = 8
 _RANDOM_TRIALS = 8
-_POSTERIOR_UNIT = 0.5
-"""What a count feature is worth beside log π. The original's 1/20 takes the meta-gradient long to outgrow."""
+_POSTERIOR_UNIT = 2.0
+"""What a count feature is worth beside log π. With less, the policy often settles on short accidents."""
+_META_EVERY = 4
+"""The posterior form updates its reward once in so many updates, since that costs three more passes."""
 _AUXILIARY = "auxiliary.json"
 
 
@@ -116,15 +118,14 @@ def _stages(
 
     def explore() -> Learner:
         samples = config.samples_per_problem or _EXPLORING_SAMPLES
-        return _mapo(
-            replace(config, learner="iml", samples_per_problem=samples), workspace, _copy(setup), buffers
-        )
+        iml = replace(config, learner="iml", merl_form=None, samples_per_problem=samples)
+        return _mapo(iml, workspace, _copy(setup), buffers)
 
     def finish(
         start: Callable[[], Learner], reward: Any = None
     ) -> tuple[list[Stage], AuxiliaryReward | None]:
-        last = replace(training(workspace, setup, start), warning=partial(_mostly_empty, config))
-        return [*stages, last], reward
+        last, warning = training(workspace, setup, start), partial(_mostly_empty, config)
+        return [*stages, replace(last, warning=warning, rewind_at=config.warm_start or None)], reward
 
     if search:
         add_search("search", Searches(search, setup.train), buffers)
@@ -147,15 +148,15 @@ def _stages(
         return finish(partial(_merl, config, workspace, setup, buffers, dev_buffers, reward), reward)
     if config.learner == "borl":
         reward = _auxiliary_reward(config, setup)
-        on_top = partial(_on_top, config, workspace, reward, buffers)
+        rewarded = partial(_rewarded, config, workspace, reward, buffers)
         add(
             "borl",
             reward,
-            partial(_borl, config, workspace, setup, reward, on_top),
+            partial(_borl, config, workspace, setup, reward, rewarded),
             config.trials,
             checkpoint_every=1,
         )
-        return finish(lambda: on_top(setup, workspace.backend.rng(0)), reward)
+        return finish(lambda: rewarded(setup, workspace.backend.rng(0)), reward)
     return finish(lambda: mapo(setup, buffers))
 
 
@@ -175,10 +176,10 @@ def _mostly_empty(config: Any, metrics: Metrics, step: int) -> str | None:
 def _mapo(
     config: Any, workspace: Workspace, setup: Setup, buffers: SuccessBuffers, **more: Any
 ) -> tuple[BufferedRollouts, MAPO]:
-    objective = _OBJECTIVES.get(config.learner, config.learner)
+    objective = _OBJECTIVES.get(config.merl_form or config.learner, config.learner)
     if buffers.empty_share == 1 and not config.samples_per_problem:
         raise InputError(
-            f"{objective} was given no solution, so samples_per_problem should be 1 or more to find some"
+            f"{config.learner} was given no solution, so samples_per_problem should be 1 or more to find some"
         )
     collector = BufferedRollouts(rollouts_of(config, workspace, setup), buffers, add_greedy=config.add_greedy)
     optimizer = optimizer_of(config, workspace, setup.policy)
@@ -202,18 +203,21 @@ def _merl(
     )
     dev = BufferedRollouts(rollouts, dev_buffers, add_greedy=config.add_greedy or greedy, split="dev")
     reward = reward.to(workspace.backend.device)
-    algorithm = configured(MeRL, config, inner=inner, reward=reward, actions=_actions(setup))
-    return TrainAndDev(train, dev, config.warm_start), algorithm
+    kind, every = MeRL, _META_EVERY
+    if config.merl_form == "original":  # whose warm start is MAPO on one draw from each buffer
+        kind, every, inner = OriginalMeRL, 1, replace(inner, buffer_draws=None if config.buffer_top else 1)
+    algorithm = configured(kind, config, inner=inner, reward=reward, actions=_actions(setup))
+    return TrainAndDev(train, dev, config.warm_start, every), algorithm
 
 
 def _borl(
-    config: Any, workspace: Workspace, setup: Setup, reward: AuxiliaryReward, on_top: Callable[..., Learner]
+    config: Any, workspace: Workspace, setup: Setup, reward: AuxiliaryReward, rewarded: Callable[..., Learner]
 ) -> Learner:
     """Bayesian optimisation of the reward (Agarwal et al. 2019). A trial trains a copy of the policy."""
 
     def dev_return(point: list[float], rng: torch.Generator) -> float:
         set_weights(reward, point)
-        collector, algorithm = on_top(trial := _copy(setup), rng)
+        collector, algorithm = rewarded(trial := _copy(setup), rng)
         for step in range(config.trial_steps):
             rng = workspace.backend.rng(config.seed, "trial", step)
             algorithm.update(collector.collect(step, rng), step, rng)
@@ -224,7 +228,7 @@ def _borl(
     return Trials(search, dev_return), search
 
 
-def _on_top(
+def _rewarded(
     config: Any,
     workspace: Workspace,
     reward: AuxiliaryReward,
@@ -232,11 +236,14 @@ def _on_top(
     setup: Setup,
     rng: torch.Generator,
 ) -> Learner:
-    """MAPO on the solutions that `reward` scores highest, and on no others."""
-    known = BufferedRollouts(rollouts_of(config, workspace, setup), buffers)
-    if (top := SuccessBuffers(top_solutions(known, reward, rng))).empty_share == 1:
+    """Learning under a fixed `reward`. The original form keeps only the solutions that it scores highest."""
+    if buffers.empty_share == 1:
         raise InputError("no training problem has a known solution for borl to score; raise --explore")
-    return _mapo(replace(config, samples_per_problem=0, add_greedy=False), workspace, setup, top)
+    mapo = partial(_mapo, replace(config, samples_per_problem=0, add_greedy=False), workspace, setup)
+    if config.merl_form == "posterior":
+        return mapo(buffers, prefer=lambda rows, episodes: reward(episodes).detach())
+    known = BufferedRollouts(rollouts_of(config, workspace, setup), buffers)
+    return mapo(SuccessBuffers(top_solutions(known, reward, rng)))
 
 
 def _copy(setup: Setup) -> Setup:
@@ -248,8 +255,12 @@ def _auxiliary_reward(config: Any, setup: Setup) -> AuxiliaryReward:
     if config.auxiliary == "counts" or (config.auxiliary is None and setup.features is None):
         context = _context(config, setup)
         tokens = max(int(context(problems).max()) for problems in (setup.train, setup.dev))
-        unit = _POSTERIOR_UNIT if config.merl_form == "posterior" else FEATURE_VALUE
-        return CountReward(context, _actions(setup), tokens, unit)
+        if config.merl_form == "posterior":
+            return CountReward(context, _actions(setup), tokens, _POSTERIOR_UNIT, least_order=0.0)
+        reward = CountReward(context, _actions(setup), tokens)
+        if config.learner == "merl":
+            nn.init.uniform_(reward.orders, -(3**0.5), 3**0.5)  # Glorot's range for a single weight
+        return reward
     if setup.features is None:
         raise InputError("auxiliary is 'features', but the task gives no `features`")
     trial = rollout(

@@ -69,6 +69,8 @@ class Stage:
     """More to log, from an update's metrics and its number."""
     warning: Callable[[Metrics, int], str | None] = lambda metrics, step: None
     """What the user should know now, from the same."""
+    rewind_at: int | None = None
+    """After this many updates, training goes on from the weights selected so far."""
     memory_advice: str = "lower --batch-size"
     """What to do if an update runs out of memory."""
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import playout
+from playout.algorithms.merl import MeRL
 from playout.domains.maze import MazeConfig, joint_features, load_mazes
 from playout.domains.maze.files import read_mazes, write_mazes
 from playout.domains.maze.generate import generate
@@ -80,6 +81,30 @@ def test_training_is_given_all_paths_or_gold_or_none_or_the_top_under_a_scorer(c
     assert [a for a in buffers("gold")["actions"][0].tolist() if a >= 0] == stored("gold")[0].gold
 
 
+def test_borl_with_a_reward_of_zero_is_mml_and_in_the_original_form_mapo(cli):
+    borl = ["borl", "--auxiliary", "features", "--trials", 1, "--trial-steps", 1, "--merl-form"]
+    weights = []
+    for flags in (["mml"], [*borl, "posterior"], ["mapo"], [*borl, "original"]):
+        cli("maze", "train", *FEW, "--steps", 3, "--learner", *flags, "--out", flags[-1])
+        weights.append(Path(flags[-1], "policy/weights.safetensors").read_bytes())
+    assert weights[0] == weights[1] != weights[2] == weights[3]
+
+
+def test_after_a_warm_start_merl_goes_on_from_the_weights_that_validation_selected(monkeypatch):
+    """Validation is made to prefer the weights after two updates to those after four."""
+    seen, validate, update = [], loop._validate, MeRL.update
+
+    def watched(self, *arguments):
+        seen.append(torch.nn.utils.parameters_to_vector(self.parameters).tolist())
+        return update(self, *arguments)
+
+    monkeypatch.setattr(MeRL, "update", watched)
+    monkeypatch.setattr(loop, "_validate", lambda stage, now: validate(stage, now) if now.step < 3 else {})
+    sizes = {"train_mazes": 12, "dev_mazes": 20, "test_mazes": 2}
+    playout.train(MazeConfig(learner="merl", warm_start=4, steps=5, eval_every=2, **sizes))
+    assert seen[4] == seen[2] != seen[3]
+
+
 def test_sampled_greedy_and_replayed_episodes_come_with_rewards_and_features(cli, rng):
     cli("maze", "train", *FEW, "--steps", 20, "--out", "run")
     run, mazes = playout.load("run"), load_mazes("run/data/test.jsonl")
@@ -129,7 +154,7 @@ def test_settings_that_cannot_work_are_refused_before_anything_is_written(cli, f
         {"learner": "raml", "network": "original", "buffer_draws": 2},
         {"learner": "mapox", "paths": "none", "explore": 3, "buffer_size": 2},
         {"learner": "merl", "network": "gru", "warm_start": 1},
-        {"learner": "merl", "paths": "none", "explore": 3, "merl_form": "original"},
+        {"learner": "merl", "paths": "none", "explore": 3, "merl_form": "original", "warm_start": 2},
         {"learner": "borl", "network": "position", "trials": 3, "trial_steps": 2},
         {"learner": "inverse", "inverse_steps": 3, "samples_per_problem": 8, "buffer_size": 20},
     ],

@@ -22,8 +22,10 @@ _TRAINING: dict[str, dict[str, Any]] = {
     "relative": {"steps": 150, "learning_rate": 0.1},
     "position": {"steps": 200, "learning_rate": 0.02},
     "gru": {"steps": 400, "learning_rate": 0.01},
-    "original": {"steps": 2500, "learning_rate": 0.005},
+    "original": {"steps": 3000, "learning_rate": 0.01, "batch_size": 60},
 }
+_REWARDED_GRU = {"batch_size": 60, "entropy": 0.05}
+"""For MeRL and BoRL. Both settings keep the GRU from settling early on the shortest paths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     """
 
     learner: Literal["rloo", "grpo", "es", BufferLearnerName] = "mml"
-    batch_size: Count = 240
+    batch_size: Count | None = None  # type: ignore[assignment]
     train: Path | None = None
     """Mazes to learn from: a table, or a .pkl file of the paper's code. By default, new ones."""
     dev: Path | None = None
@@ -78,7 +80,10 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     tokens: Count | None = None
     """Instructions use the tokens from 1 to this. By default, the largest in the vocabulary."""
     network: Literal["relative", "position", "gru", "original"] = "relative"
-    """The policy, from the strongest prior to the weakest."""
+    """The policy, from the strongest prior to the weakest.
+
+    With gru and original, the usual --entropy also depends on --paths and --merl-form.
+    """
     paths: Literal["all", "gold", "none"] = "all"
     """The paths that training is given. gold is the oracle; with none, it has only pass or fail."""
     dev_paths: Literal["all", "gold", "none"] | None = None
@@ -95,7 +100,9 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
     def _defaults(self) -> dict[str, Any]:
         given = self.learner in BUFFER_LEARNERS and self.paths != "none"
         return {
+            "batch_size": 240,
             **_TRAINING[self.network],
+            **self._regularization(),
             **({} if given else {"explore": exploration(self.learner)}),
             **({"sigma": 1.0} if self.network == "relative" else {}),
             "samples_per_problem": 0 if given and self.learner != "raml" else 16,
@@ -103,6 +110,22 @@ class MazeConfig(LayoutConfig, ESConfig, BufferConfig, LearnConfig, RunConfig):
             "directions": 48,
             "shaping": "ranked",
         }
+
+    def _regularization(self) -> dict[str, Any]:
+        """The recurrent networks learn the training mazes by heart unless an entropy bonus holds them back.
+
+        The bonus is summed over a maze's paths, and MAPO's weights start at a tenth of MML's.
+        """
+        rewarded = self.learner in ("merl", "borl")
+        authors = rewarded and self.merl_form == "original"
+        if self.network == "gru" and rewarded:
+            return _REWARDED_GRU | ({"entropy": 0.0} if authors else {})
+        if self.network != "original" or self.learner not in BUFFER_LEARNERS:
+            return {}
+        one_path = self.paths == "gold" or authors
+        if authors or self.learner in ("mapo", "mapox"):
+            return {"entropy": 0.2 if one_path else 0.02}
+        return {"entropy": 0.8 if one_path else 0.08}
 
     def _tokens(self) -> int:
         return self.tokens or max(self.vocabulary)
