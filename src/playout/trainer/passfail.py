@@ -65,19 +65,28 @@ _OBJECTIVES = {"mapox": "mapo", "inverse": "mml", "original": "mapo", "posterior
 """By learner, or for MeRL and BoRL by form."""
 _EXPLORING_SAMPLES = 8
 _RANDOM_TRIALS = 8
-_POSTERIOR_UNIT = 2.0
-"""What a count feature is worth beside log π. With less, the policy often settles on short accidents."""
 _META_EVERY = 4
 """The posterior form updates its reward once in so many updates, since that costs three more passes."""
 _AUXILIARY = "auxiliary.json"
 
 
 def pass_fail_recipe(
-    config: Any, workspace: Workspace, setup: Setup, search: Search | None = None, **options: Any
+    config: Any,
+    workspace: Workspace,
+    setup: Setup,
+    search: Search | None = None,
+    count_unit: float = 0.5,
+    **options: Any,
 ) -> Recipe:
-    """`rollout_recipe`, which takes the `options`, with the learners of a `BufferConfig` too."""
+    """`rollout_recipe`, which takes the `options`, with the learners of a `BufferConfig` too.
+
+    `count_unit` is what a count feature is worth beside log π, in the posterior form. More helps where
+    solutions mirror their context, and harms where they do not.
+    """
     stages, reward = (
-        _stages(config, workspace, setup, search) if config.learner in BUFFER_LEARNERS else (None, None)
+        _stages(config, workspace, setup, search, count_unit)
+        if config.learner in BUFFER_LEARNERS
+        else (None, None)
     )
 
     def played(request: RunPlayConfig) -> Setup:
@@ -96,7 +105,7 @@ def pass_fail_recipe(
 
 
 def _stages(
-    config: Any, workspace: Workspace, setup: Setup, search: Search | None
+    config: Any, workspace: Workspace, setup: Setup, search: Search | None, count_unit: float
 ) -> tuple[list[Stage], AuxiliaryReward | None]:
     """The stages, and the auxiliary reward that they learn."""
     buffers = SuccessBuffers.of(setup.train, setup.solutions, config.buffer_size)
@@ -144,10 +153,10 @@ def _stages(
         )
         return finish(lambda: mapo(setup, buffers, prefer=InversePreference(model, buffers)))
     if config.learner == "merl":
-        reward = _auxiliary_reward(config, setup)
+        reward = _auxiliary_reward(config, setup, count_unit)
         return finish(partial(_merl, config, workspace, setup, buffers, dev_buffers, reward), reward)
     if config.learner == "borl":
-        reward = _auxiliary_reward(config, setup)
+        reward = _auxiliary_reward(config, setup, count_unit)
         rewarded = partial(_rewarded, config, workspace, reward, buffers)
         add(
             "borl",
@@ -251,12 +260,12 @@ def _copy(setup: Setup) -> Setup:
     return replace(setup, policy=copy.deepcopy(setup.policy))
 
 
-def _auxiliary_reward(config: Any, setup: Setup) -> AuxiliaryReward:
+def _auxiliary_reward(config: Any, setup: Setup, count_unit: float) -> AuxiliaryReward:
     if config.auxiliary == "counts" or (config.auxiliary is None and setup.features is None):
         context = _context(config, setup)
         tokens = max(int(context(problems).max()) for problems in (setup.train, setup.dev))
         if config.merl_form == "posterior":
-            return CountReward(context, _actions(setup), tokens, _POSTERIOR_UNIT, least_order=0.0)
+            return CountReward(context, _actions(setup), tokens, count_unit, least_order=0.0)
         reward = CountReward(context, _actions(setup), tokens)
         if config.learner == "merl":
             nn.init.uniform_(reward.orders, -(3**0.5), 3**0.5)  # Glorot's range for a single weight

@@ -27,6 +27,7 @@ from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 
 _SEARCHED = 256  # test mazes from which the report picks its pictures
+_COUNT_UNIT = 2.0  # with less, MeRL and BoRL often settle on the shortest paths
 
 
 def prepare(config: MazeConfig, data: Path) -> MazeConfig:
@@ -73,7 +74,9 @@ def recipe(config: MazeConfig, workspace: Workspace) -> Recipe:
     walker = partial(
         workspace.player, setup, SampleConfig(nsamples=min(len(test.source), _SEARCHED), greedy=True)
     )
-    plain = pass_fail_recipe(config, workspace, setup, identities=_identities, case="maze")
+    plain = pass_fail_recipe(
+        config, workspace, setup, count_unit=_COUNT_UNIT, identities=_identities, case="maze"
+    )
     return replace(plain, pictures=lambda result: pictures(walker()))
 
 
