@@ -7,9 +7,9 @@ from typing import Literal, TypedDict, Unpack
 
 import polars as pl
 
-from playout.domains.inline.autotuner import autotune
 from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.domains.inline.extraction import make_corpus
+from playout.domains.inline.tuning.autotuner import autotune
 from playout.errors import blaming_excess
 from playout.io.settings import check_values
 
@@ -23,6 +23,7 @@ class _Shared(TypedDict, total=False):
 
 
 class _CorpusSettings(_Shared, total=False):
+    program: str | None
     flags: str
     project: str | None
     exclude: Sequence[str]
@@ -50,14 +51,19 @@ def corpus(*sources: _Path, out: _Path, **settings: Unpack[_CorpusSettings]) -> 
         return pl.DataFrame([module.row() for module in make_corpus(config, Path(out)).modules])
 
 
-def tune(corpus: _Path, *, out: _Path, **settings: Unpack[_TuneSettings]) -> pl.DataFrame:
+def tune(
+    corpus: _Path, *, out: _Path, trust_code: bool = False, **settings: Unpack[_TuneSettings]
+) -> pl.DataFrame:
     """Search for decisions, store them in the folder `out`, and return a row for each project.
 
     The columns are `project`, and in bytes `text`, `code`, `linked_text` and `linked_code`.
-    Each of those has a `default_…` beside it.
+    Each of those has a `default_…` beside it. A corpus with its own link has only the linked ones.
     """
     with blaming_excess(settings):
-        sizes = autotune(TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings})), Path(out))
+        config = TuneConfig(**check_values(TuneConfig, {"corpus": corpus, **settings}))
+        sizes = autotune(config, Path(out), trust_code=trust_code)
+    if not sizes.modules:
+        return pl.DataFrame(sizes.projects)
     modules = pl.DataFrame(sizes.modules).group_by("project", maintain_order=True)
     totals = modules.agg(pl.col("default_text", "text", "default_code", "code").sum())
     linked = dict.fromkeys(

@@ -33,8 +33,10 @@ class CorpusConfig:
     """
 
     sources: Annotated[Positional[tuple[Path, ...]], arg(metavar="SOURCE")]
-    """Source files, which make one project; or a compile_commands.json, or its folder, for each project;
-    or corpora to merge."""
+    """The log of a build through playout-cc, which has its link too; a compile_commands.json, or its folder,
+    for each project; source files, which make one project; or corpora to merge."""
+    program: str | None = None
+    """Which link to take from a log that has several: the name of its output."""
     flags: str = ""
     """Added to every compile, as in --flags="-Iinclude -std=c++17"."""
     project: str | None = None
@@ -69,7 +71,7 @@ class _OnCorpus:
 
 @dataclass(frozen=True, kw_only=True)
 class TuneConfig(_OnCorpus):
-    """Search for the best decisions in each module of a corpus, and store them for playout-cc.
+    """Search for the decisions that make a corpus's program smallest, and store them for playout-cc.
 
     What has been found is saved as it goes. The same command goes on from there.
     """
@@ -79,11 +81,30 @@ class TuneConfig(_OnCorpus):
     minutes: Positive = 10.0
     """How long to search. Compiles under way are finished, and then the result is measured."""
     rounds: Natural | None = None
-    """Stop after this many turns for each module, if that comes first. The result is then repeatable."""
+    """Stop after this many rounds of the search, if that comes first. The result is then repeatable."""
     policy: Path | None = None
-    """The run to start from. By default, the policy that comes with Playout."""
+    """The run to start from. By default, a policy that comes with Playout."""
     seed: Natural = 0
     """Decides every random choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Write tuned decisions as a shell script, DIR/cc, that takes the place of playout-cc.
+
+    A project can commit the folder, and then builds with no Python.
+    """
+
+    tuned: Annotated[Positional[Path], arg(metavar="TUNED")]
+    """A folder from `playout inline tune`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummaryConfig:
+    """Say how many files playout-cc acted on in a build, and why not on the others."""
+
+    log: Annotated[Positional[Path], arg(metavar="LOG")]
+    """The file that PLAYOUT_LOG named during the build."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from playout.domains.inline.compiler.clang import Advisor, Answer, Question, columns
 from playout.errors import InputError
-from playout.io.files import read_manifest
+from playout.io.files import read_manifest, write_manifest
 
 MANIFEST = "decisions.json"
 FOLDER = "decisions"
@@ -51,19 +51,24 @@ class Recorded:
 
 
 class Tuned:
-    """The advisor that looks a module up in the folder that `tune` wrote."""
+    """The advisor that looks a module up in the folder that `tune` wrote.
 
-    def __init__(self, path: Path, fallback: Advisor) -> None:
-        self.path, self.fallback = path, fallback
+    Of modules that are asked the same, it follows the one whose source has the key `source`, or else the first.
+    """
+
+    def __init__(self, path: Path, fallback: Advisor, source: str = "") -> None:
+        self.path, self.fallback, self.source = path, fallback, source
         self.follower: _Follower | None = None
-        read_manifest(path / MANIFEST, "decisions")
+        self.linked = bool(read_manifest(path / MANIFEST, "decisions").get("linked"))
+        """Whether the decisions were judged by a link, and not object by object."""
 
     def __call__(self, names: Sequence[str]) -> Answer:
         self.follower = _Follower(names, self.records, self.fallback)
         return self.follower
 
     def records(self, key: str) -> list[bytes]:
-        return [read_steps(path) for path in sorted((self.path / FOLDER).glob(f"{key}-*.json"))]
+        found = [_read(path) for path in sorted((self.path / FOLDER).glob(f"{key}-*.json"))]
+        return [steps for steps, source in sorted(found, key=lambda each: each[1] != self.source)]
 
     @property
     def followed(self) -> int:
@@ -94,9 +99,25 @@ class _Follower:
         return bool(answer)
 
 
-def read_steps(path: Path) -> bytes:
+def stored(tuned: Path, digest: str) -> dict[str, bytes]:
+    """By key, the record of the module or the link that has this digest."""
+    paths = sorted((tuned / FOLDER).glob(f"*-{digest}.json"))
+    return {path.name.partition("-")[0]: _read(path)[0] for path in paths}
+
+
+def store(tuned: Path, digest: str, recorded: tuple[str, bytes] | None, fields: dict[str, str]) -> None:
+    """Make it the only record with this digest. A link's first question changes with earlier decisions."""
+    earlier = stored(tuned, digest)
+    if recorded and earlier.pop(recorded[0], None) != recorded[1]:
+        path = tuned / FOLDER / f"{recorded[0]}-{digest}.json"
+        write_manifest(path, "decisions", fields | {"steps": recorded[1].hex()})
+    for key in earlier:
+        (tuned / FOLDER / f"{key}-{digest}.json").unlink()
+
+
+def _read(path: Path) -> tuple[bytes, str]:
     fields = read_manifest(path, "decisions")
     try:
-        return bytes.fromhex(fields["steps"])
+        return bytes.fromhex(fields["steps"]), fields.get("source", "")
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{path} is damaged: expected steps in hexadecimal") from None

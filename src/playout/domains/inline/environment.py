@@ -3,6 +3,7 @@
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 
 from playout.domains.inline.compiler.clang import columns
 from playout.domains.inline.compiler.elf import Size
-from playout.domains.inline.modules import CompilePool, Module, Trace, Unit
+from playout.domains.inline.modules import Module
 from playout.domains.inline.moves import (
     CostModel,
-    Variation,
+    Trace,
     attribute,
     independent,
     moves,
@@ -22,6 +23,7 @@ from playout.domains.inline.moves import (
     shuffled,
 )
 from playout.domains.inline.network import Network
+from playout.domains.inline.units import Advised, CompilePool, Unit
 from playout.errors import PlayoutError
 from playout.parallel.ranks import derive_seed
 
@@ -139,23 +141,22 @@ def _values(trace: Trace, network: Network) -> NDArray[np.int64]:
 
 def _baseline(blank: Network, most: int, seed: int, unit: Unit) -> tuple[Trace, set[str], Examples]:
     """Clang's own object, the functions that the module calls or defines, and a sample of the decisions."""
-    trace = unit.default_trace(with_default=blank.with_default)
+    trace = unit.named(unit.default_trace(with_default=blank.with_default))
     rows = np.random.default_rng(seed).permutation(len(trace.answers))[:most]
     sample = Examples(_values(trace, blank)[rows], np.where(trace.answers[rows], 1.0, -1.0))
     functions = {name for call in trace.calls for name in call} | trace.parts.keys()
-    return trace._replace(questions=trace.questions[:0].copy(), calls=[]), functions, sample
+    return replace(trace, questions=trace.questions[:0].copy(), calls=[]), functions, sample
 
 
 def _try(network: Network, costs: CostModel, unit: Unit) -> _Compiled:
-    trace = unit.trace(network, with_default=network.with_default, named=False)
+    trace = unit.trace(Advised(network, network.with_default))
     outcome = Outcome(costs.total(trace.parts), trace.size, len(trace.answers))
     return _Compiled(_values(trace, network), trace.answers, outcome)
 
 
 def _search(network: Network, costs: CostModel, seed: int, unit: Unit) -> Examples:
     """Depart from the network's decisions, and note what each departure was worth."""
-    compile_with, rng = partial(unit.trace, with_default=network.with_default), np.random.default_rng(seed)
-    trace = compile_with(network)
+    trace, rng = unit.named(unit.trace(Advised(network, network.with_default))), np.random.default_rng(seed)
     candidates = moves(trace, by_caller=False)
     waiting = shuffled(candidates, priorities(candidates, network.logits(trace.names, trace.questions)), rng)
     sites: list[int] = []
@@ -165,7 +166,7 @@ def _search(network: Network, costs: CostModel, seed: int, unit: Unit) -> Exampl
             break
         tried = set(made)
         waiting = [move for move in waiting if move not in tried]
-        for effect in attribute(trace, compile_with(Variation(trace, made, network)), made, costs):
+        for effect in attribute(trace, unit.vary(trace, made), made, costs):
             if len(effect.moves) == 1 and effect.gain:
                 [move] = effect.moves
                 chosen = rng.permutation(move.sites)[:_SITES].tolist()

@@ -7,9 +7,10 @@ import numpy as np
 
 from playout.core.intervals import gain_interval, mean_interval
 from playout.domains.inline.environment import InliningEnv
-from playout.domains.inline.modules import CompilePool, Corpus, Module
+from playout.domains.inline.modules import Corpus, Module
 from playout.domains.inline.network import Network
 from playout.domains.inline.sizes import METRICS, Sizes, measure
+from playout.domains.inline.units import CompilePool
 from playout.io.terminal import counted, logger
 from playout.trainer.results import Bars, Curves, Estimate, Evaluation, Picture, Split, Table, Verdict
 

@@ -1,4 +1,4 @@
-"""Extracting a corpus from the entries of a compile_commands.json, or from source files."""
+"""Extracting a corpus from a project's compiles, and its link if that is known."""
 
 import json
 import os
@@ -6,32 +6,26 @@ import shlex
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from playout.domains.inline.builds.keys import key
+from playout.domains.inline.builds.log import is_log
 from playout.domains.inline.compiler.clang import Clang, echo, find_clang, probe
-from playout.domains.inline.compiler.elf import MAGIC, Elf
-from playout.domains.inline.compiler.flags import Command, Source, back_end, is_clang, parse, words
+from playout.domains.inline.compiler.flags import back_end, is_clang, parse
+from playout.domains.inline.compiler.objects import is_measurable, read_object
 from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.config import CorpusConfig
-from playout.domains.inline.modules import (
-    MANIFEST,
-    Corpus,
-    Module,
-    Split,
-    Unit,
-    bitcode_path,
-    by_project,
-    digest,
-)
-from playout.errors import InputError, brief, printable
-from playout.io import limits
+from playout.domains.inline.entries import DATABASE, Entry, read_database, read_sources
+from playout.domains.inline.logged import LoggedBuild
+from playout.domains.inline.modules import MANIFEST, Corpus, Module, Split, bitcode_path, by_project, digest
+from playout.domains.inline.units import Advised, Unit
+from playout.errors import InputError, printable
 from playout.io.files import LOCK, atomic, exclusive, file_hash, make_folder, read_manifest, write_manifest
 from playout.io.terminal import logger, progress
-from playout.io.text import read_text
 from playout.parallel.pool import Pool
 from playout.parallel.ranks import derive_seed
 
@@ -39,36 +33,29 @@ log = logger(__name__)
 
 _UNFINISHED = "unfinished"
 _PROJECTS_TO_SPLIT = 5
+_NO_LINK = (
+    "the build uses LTO, but its link is not known, so this corpus is without LTO. To tune the program as it "
+    "is linked, build through playout-cc with PLAYOUT_LOG set, and make the corpus from that log."
+)
 _BITCODE = ["-Xclang", "-disable-llvm-passes", "-Xclang", "-emit-llvm-uselists", "-emit-llvm", "-c"]
-
-DATABASE = "compile_commands.json"
-_LAUNCHERS = {"playout-cc", "ccache", "sccache", "distcc", "icecc"}
-
-
-class Entry(NamedTuple):
-    source: Path
-    folder: str
-    """Where the compile runs."""
-    compiler: str
-    """As the build names it, or empty. It is never run unless it is a clang."""
-    arguments: list[str]
-    """The source and the flags that lead to its bitcode."""
 
 
 def make_corpus(config: CorpusConfig, out: Path, show_progress: bool = False) -> Corpus:
-    projects, corpora = _gather(config)
+    projects, corpora, build = _gather(config)
     entries = [(project, entry) for project, found in projects.items() for entry in found]
     clang = _choose_clang(config, [entry for _, entry in entries], corpora)
     _refuse_if_taken(out)
     existed = out.exists()
     make_folder(out / _UNFINISHED, out)
     with exclusive(out):
-        modules = list(_compile(entries, clang, config, out, show_progress))
+        made = list(_compile(entries, clang, config, out, show_progress))
+        modules = [module for _, module in made]
         for corpus in corpora:
             corpus.copy_bitcode(out)
             modules += [replace(each, project=config.project or each.project) for each in corpus.modules]
         if modules:
-            corpus = Corpus(out, clang.version, _split(_distinct(modules), config))
+            program = build and build.store(made, clang, out)
+            corpus = Corpus(out, clang.version, _split(_distinct(modules), config), program)
             corpus.save()
         shutil.rmtree(out / _UNFINISHED)
     (out / LOCK).unlink(missing_ok=True)
@@ -80,15 +67,15 @@ def make_corpus(config: CorpusConfig, out: Path, show_progress: bool = False) ->
     return corpus
 
 
-def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus]]:
-    """The entries of each project, and the corpora to merge."""
+def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus], LoggedBuild | None]:
+    """The entries of each project, the corpora to merge, and the build if the one source is its log."""
     try:
         flags = shlex.split(config.flags)
     except ValueError as error:
         raise InputError(f"flags cannot be split into words ({str(error).lower()}): {config.flags}") from None
     if config.dev_share + config.test_share >= 1:
         raise InputError("dev_share and test_share leave nothing to train on; their sum should be below 1")
-    found, corpora, loose = [], [], []
+    found, corpora, loose, build = [], [], [], None
     for path in config.sources:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
@@ -98,10 +85,19 @@ def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus]]
             raise InputError(
                 f"{path} has no {DATABASE}; CMake writes one with -DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
             )
+        elif path.is_file() and is_log(path):
+            build = LoggedBuild(path, config, flags)
+            found.append(build.entries)
         elif path.is_dir() or ".json" in path.suffixes:
             found.append(read_database(path / DATABASE if path.is_dir() else path, flags))
         else:
             loose.append(path)
+    if config.program and not (build and build.link):
+        raise InputError(
+            "program picks a link, so the one source should be a log from PLAYOUT_LOG that has one"
+        )
+    if any(parse(each.given).lto and not each.linked for entries in found for each in entries):
+        log.warning(_NO_LINK)
     projects: dict[str, list[Entry]] = {}
     excluded = [pattern for pattern in config.exclude if pattern]
     for entries in [*found, read_sources(loose, flags)]:
@@ -112,7 +108,7 @@ def _gather(config: CorpusConfig) -> tuple[dict[str, list[Entry]], list[Corpus]]
             projects.setdefault(printable(name), []).extend(kept)
     if not projects and not corpora:
         raise InputError("there is nothing to compile; expected source files, or a compile_commands.json")
-    return projects, corpora
+    return projects, corpora, build
 
 
 def _home(entries: list[Entry]) -> Path:
@@ -146,7 +142,7 @@ def _refuse_if_taken(out: Path) -> None:
 
 def _compile(
     entries: list[tuple[str, Entry]], clang: Clang, config: CorpusConfig, out: Path, shown: bool
-) -> Iterator[Module]:
+) -> Iterator[tuple[Entry, Module]]:
     homes = {project: _home([each for name, each in entries if name == project]) for project in dict(entries)}
     work = partial(_module, clang, config.timeout, out.absolute())
     made = Pool(work, workers=config.workers).once([entry for _, entry in entries], seed=0)
@@ -156,7 +152,7 @@ def _compile(
             if isinstance(fields, CompileError):
                 log.warning("%s is left out: %s", entry.source, fields)
             else:
-                yield Module(project=project, name=name, flags=tuple(fields.pop("flags")), **fields)
+                yield entry, Module(project=project, name=name, flags=tuple(fields.pop("flags")), **fields)
             advance(done, "")
 
 
@@ -165,8 +161,8 @@ def _module(
 ) -> dict[str, Any] | CompileError:
     """Store an entry's bitcode and return its module's figures, unless a stopped command has done so."""
     content = file_hash(entry.source) if entry.source.is_file() else None
-    key = json.dumps([clang.version, content, entry.folder, entry.arguments])
-    receipt = out / _UNFINISHED / f"{digest(key.encode())}.json"
+    work = json.dumps([clang.version, content, entry.folder, entry.arguments])
+    receipt = out / _UNFINISHED / f"{digest(work.encode())}.json"
     if receipt.exists():
         return read_manifest(receipt, "corpus")["module"]
     flags = back_end([f"--target={clang.target}", *entry.arguments])
@@ -177,15 +173,16 @@ def _module(
             command = [clang.path, *entry.arguments, *_BITCODE, *quiet, "-o", str(made)]
             run(command, timeout, folder=entry.folder)
             bitcode = made.read_bytes()
-        compiled, transcript = Unit(bitcode, flags, clang, timeout).advised(echo)
+        compiled, asked = Unit(bitcode, flags, clang, timeout).compile(Advised(echo))
     except CompileError as error:
         return error
-    if not compiled.startswith(MAGIC):
-        return CompileError("its target's objects are not ELF files")
+    if not is_measurable(compiled):
+        return CompileError("its target's objects are neither ELF nor WebAssembly")
     with atomic(bitcode_path(out, digest(bitcode))) as scratch:
         scratch.write_bytes(bitcode)
-    sizes = Elf(compiled).size()._asdict()
-    fields = {"digest": digest(bitcode), "flags": flags, **sizes, "decisions": len(transcript.answers)}
+    sizes, used = read_object(compiled).size()._asdict(), parse(entry.arguments)
+    fields = {"digest": digest(bitcode), "flags": flags, **sizes, "decisions": len(asked.answers)}
+    fields |= {"lto": used.lto, "key": key(clang.version, entry.given, used.level, entry.source.read_bytes())}
     write_manifest(receipt, "corpus", {"module": fields})
     return fields
 
@@ -207,90 +204,13 @@ def _split(modules: list[Module], config: CorpusConfig) -> tuple[Module, ...]:
     if config.split == "project" and projects == 1:
         log.warning("there is only one project, so modules are held out instead")
     whole = projects >= {"auto": _PROJECTS_TO_SPLIT, "project": 2, "module": projects + 1}[config.split]
-    keys = [module.project if whole else module.digest for module in modules]
-    labels = {key: key if whole else module.label for key, module in zip(keys, modules, strict=True)}
-    active = {key for key, module in zip(keys, modules, strict=True) if module.decisions}
-    left = sorted(active, key=lambda key: derive_seed(config.seed, "split", labels[key]))
+    units = [(module.project if whole else module.digest, module) for module in modules]
+    labels = {unit: unit if whole else module.label for unit, module in units}
+    active = {unit for unit, module in units if module.decisions}
+    left = sorted(active, key=lambda unit: derive_seed(config.seed, "split", labels[unit]))
     held: dict[str, Split] = {}
     shares: dict[Split, float] = {"test": config.test_share, "dev": config.dev_share}
     for split, share in shares.items():
         for _ in range(min(max(round(share * len(active)), share > 0), len(left) - 1)):
             held[left.pop()] = split
-    return tuple(replace(each, split=held.get(key, "train")) for key, each in zip(keys, modules, strict=True))
-
-
-def read_database(path: Path, flags: Sequence[str]) -> list[Entry]:
-    """Its C and C++ entries, with `flags` added."""
-    text = read_text(path)
-    limits.check_lists(text, path)
-    try:
-        records = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(records, list):
-        raise InputError(f"{path}: expected a list of compile commands, found {brief(records)}")
-    entries: list[Entry] = []
-    for number, record in enumerate(records, 1):
-        try:
-            entries += _entries(record, path.absolute().parent, flags)
-        except ValueError as error:
-            raise InputError(f"{path}, entry {number}: {error}") from None
-    if not entries:
-        raise InputError(f"{path} has no command that compiles C or C++")
-    return entries
-
-
-def read_sources(paths: Sequence[Path], flags: Sequence[str]) -> list[Entry]:
-    entries = []
-    for path in paths:
-        command = parse(
-            [*flags, str(path) if path.is_absolute() or str(path)[0] not in "-@" else f"./{path}"]
-        )
-        *others, source = command.sources or [Source(str(path), "none")]
-        if others:
-            raise InputError(f"flags should hold only options, found {others[0].path!r}")
-        if not source.is_c_family:
-            raise InputError(
-                f"{path}: expected a C or C++ source file, a {DATABASE} or a corpus. "
-                'If it is source under another name, add --flags="-x c" or --flags="-x c++".'
-            )
-        entries.append(Entry(_normal(path.absolute()), str(Path.cwd()), "", _arguments("", command, source)))
-    return entries
-
-
-def _entries(record: Any, home: Path, flags: Sequence[str]) -> Iterator[Entry]:
-    if not isinstance(record, dict):
-        raise ValueError(f"expected an object, found {brief(record)}")
-    for key in ("directory", "file"):
-        if not isinstance(record.get(key), str):
-            raise ValueError(f"expected a path as {key}, found {brief(record.get(key))}")
-    line = record.get("arguments") or record.get("command")
-    line = shlex.split(line) if isinstance(line, str) else line
-    if not (isinstance(line, list) and line and all(isinstance(word, str) for word in line)):
-        raise ValueError(f"expected a command, or a list of strings as arguments, found {brief(line)}")
-    try:
-        if b"\0" in os.fsencode("".join([record["directory"], record["file"], *line])):
-            raise ValueError("expected text, found a null character")
-    except UnicodeEncodeError as error:
-        letter = error.object[error.start]
-        raise ValueError(f"a command cannot hold {letter!a} in this locale's {error.encoding}") from None
-    while len(line) > 1 and Path(line[0]).name in _LAUNCHERS:
-        line = line[1:]
-    folder = home / record["directory"]
-    command, file = parse([*line[1:], *flags], str(folder)), _normal(folder / record["file"])
-    named = [each for each in command.sources if _normal(folder / each.path) == file] or command.sources
-    if named and named[0].is_c_family:
-        compiler = str(folder / line[0]) if "/" in line[0] else line[0]
-        yield Entry(file, str(folder), compiler, _arguments(compiler, command, named[0]))
-    elif Source(record["file"], "none").is_c_family:
-        log.warning("left out %s: its command does not compile it as C or C++", file)
-
-
-def _arguments(compiler: str, command: Command, source: Source) -> list[str]:
-    """One clang serves all entries, so it is told whether to read a .c file as clang++ would."""
-    mode = "g++" if "++" in Path(compiler).name else "gcc"
-    return [f"--driver-mode={mode}", *words(command.for_bitcode()), *source.words]
-
-
-def _normal(path: Path) -> Path:
-    return Path(os.path.normpath(path))
+    return tuple(replace(each, split=held.get(unit, "train")) for unit, each in units)

@@ -8,19 +8,18 @@ reached. Both `tune` and the training's search are built on this.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from playout.domains.inline.compiler.clang import DEFAULT, Advisor, Answer, Question
-from playout.domains.inline.compiler.elf import Part
-from playout.domains.inline.modules import Trace
+from playout.domains.inline.compiler.calls import Call
+from playout.domains.inline.compiler.clang import COST, THRESHOLD
+from playout.domains.inline.compiler.elf import Part, Size
 
-_SHIFTING = {"node_count", "edge_count", "caller_basic_block_count", "caller_conditionally_executed_blocks"}
-_OF_THE_CALLER = {"callsite_height", "caller_users", "is_caller_avail_external"}
-_NEAR = 300  # how many questions a call may be from where it is expected, and still be recognised
+_LAST_CALL = 15_000  # what clang takes off the cost of the only call to a static function
+_BYTES_PER_COST = 0.7
+_SURE = 12.0  # bytes that make one unit of log-odds
 
 
 class CostModel(NamedTuple):
@@ -38,6 +37,28 @@ class CostModel(NamedTuple):
 
     def total(self, parts: Mapping[str, Part]) -> float:
         return sum(self.of(name, part) for name, part in parts.items())
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A compile, decision by decision."""
+
+    names: list[str]
+    questions: NDArray[np.int64]
+    """[decisions, features]"""
+    answers: NDArray[np.bool_]
+    calls: list[Call]
+    """Empty, unless clang was asked by name."""
+    parts: dict[str, Part]
+    size: Size
+
+    @property
+    def estimates(self) -> NDArray[np.int64]:
+        """[decisions]: what clang takes each call to cost if it is inlined."""
+        return self.questions[:, self.names.index(COST)] if len(self.questions) else np.zeros(0, np.int64)
+
+    def cost(self, model: CostModel) -> float:
+        return model.total(self.parts)
 
 
 class Move(NamedTuple):
@@ -91,44 +112,33 @@ def independent(trace: Trace, candidates: Iterable[Move]) -> list[Move]:
     return chosen
 
 
-@dataclass(frozen=True)
 class Variation:
-    """The advisor that repeats `trace` but for `moves`. `fallback` takes the questions that are new.
+    """Chooses as in `trace`, but for `moves`. It serves one compile, which had the decisions at `sites`.
 
-    A changed answer adds, removes and alters later questions, so they are recognised by their
-    features and their place, not by their number.
+    A changed answer adds, removes and alters later questions, so a call is known by its names and its cost.
     """
 
-    trace: Trace
-    moves: Sequence[Move]
-    fallback: Advisor
+    def __init__(self, trace: Trace, moves: Sequence[Move], sites: slice = slice(None)) -> None:
+        self.moved = {Call(move.caller, move.callee): move.inline for move in moves}
+        self.waiting: dict[Call, list[tuple[int, bool]]] = defaultdict(list)
+        self.by_callee: dict[str, dict[int, bool]] = defaultdict(dict)
+        decisions = trace.calls[sites], trace.estimates[sites].tolist(), trace.answers[sites].tolist()
+        for call, cost, answer in zip(*decisions, strict=True):
+            self.waiting[call].append((cost, answer))
+            self.by_callee[call.callee][cost] = answer
 
-    def __call__(self, names: Sequence[str]) -> Answer:
-        stable = [name for name in names if name not in {*_SHIFTING, DEFAULT, ""}]
-        call_key = itemgetter(*map(names.index, stable))
-        callee_key = itemgetter(*(names.index(name) for name in stable if name not in _OF_THE_CALLER))
-        questions, answers = self.trace.questions.tolist(), self.trace.answers.tolist()
-        waiting: dict[Question, list[int]] = defaultdict(list)
-        for site, question in enumerate(questions):
-            waiting[call_key(question)].append(site)
-        moved = {}  # inlining a function's caller copies its calls, and the copies should go the same way
-        for move in self.moves:
-            for site in move.sites:
-                answers[site] = moved[callee_key(questions[site])] = move.inline
-        fallback, expected = self.fallback(names), 0
-
-        def answer(question: Question) -> bool:
-            nonlocal expected
-            if sites := waiting.get(call_key(question)):
-                site = min(sites, key=lambda site: abs(site - expected))
-                if abs(site - expected) <= _NEAR or len(sites) == 1:
-                    sites.remove(site)
-                    expected = site + 1
-                    return answers[site]
-            known = moved.get(callee_key(question))
-            return fallback(question) if known is None else known
-
-        return answer
+    def __call__(self, call: Call, cost: int) -> bool:
+        for scope in (call, Call("", call.callee)):
+            if scope in self.moved:
+                return self.moved[scope]
+        cheap = cost < THRESHOLD
+        if waiting := self.waiting.get(call):
+            was, answer = waiting.pop(next((n for n, each in enumerate(waiting) if each[0] == cost), 0))
+        elif like := self.by_callee.get(call.callee):  # a copy, which came with its caller's body
+            was, answer = min(like.items(), key=lambda each: abs(each[0] - cost))
+        else:
+            return cheap
+        return answer if (was < THRESHOLD) == cheap else cheap
 
 
 def attribute(before: Trace, after: Trace, made: Sequence[Move], costs: CostModel) -> Iterator[Effect]:
@@ -176,7 +186,19 @@ def priorities(candidates: Sequence[Move], logits: NDArray[np.float64]) -> NDArr
     return (np.where(inline, agreement, 1 - np.array(agreement)) + 0.02) / np.sqrt(sites)
 
 
-def _inlined(trace: Trace) -> Counter[tuple[str, str]]:
+def guesses(trace: Trace) -> NDArray[np.float64]:
+    """[decisions]: rough log-odds that inlining pays, if all calls to the function go the same way."""
+    costs = trace.estimates + _LAST_CALL * (trace.estimates < -_LAST_CALL / 2)
+    callers = Counter(callee for _, callee in set(trace.calls))
+    sites = Counter(callee for _, callee in trace.calls)
+    bodies = np.array([trace.parts[x].text if x in trace.parts else np.nan for _, x in trace.calls])
+    growth = _BYTES_PER_COST * costs
+    bodies = np.where(np.isnan(bodies), growth.clip(min=0) + 2 * _SURE, bodies)
+    shares = np.array([(sites[callee] * callers[callee]) ** -0.5 for _, callee in trace.calls])
+    return np.arcsinh((bodies * shares - growth) / _SURE)
+
+
+def _inlined(trace: Trace) -> Counter[Call]:
     return Counter(call for call, answer in zip(trace.calls, trace.answers.tolist(), strict=True) if answer)
 
 

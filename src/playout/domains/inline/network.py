@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from playout.domains.inline.compiler.clang import DEFAULT, Answer, Question, columns
+from playout.domains.inline.compiler.clang import COST, DEFAULT, THRESHOLD, Answer, Question, columns
+from playout.domains.inline.compiler.flags import parse
 from playout.errors import InputError
 from playout.io.files import check_format
 from playout.io.version import FORMATS
 
-COST = "cost_estimate"
 Floats = NDArray[np.float64]
 SHIPPED = Path(__file__).with_name("shipped.safetensors")
+SHIPPED_FOR_FIRMWARE = Path(__file__).with_name("firmware.safetensors")
 EXPORT = Path("policy", "inliner.safetensors")
 """Where a run keeps its network."""
 _LIMIT = 2**31 - 1
@@ -38,7 +39,7 @@ def encode(values: NDArray[np.int64], quantiles: NDArray[np.int32]) -> Floats:
 def close_call_prior(values: NDArray[np.int64], features: Sequence[str]) -> Floats:
     """[N]: logits that agree with clang, and are small only where the cost is near its threshold at -Oz."""
     default, cost = (values[:, features.index(name)] for name in (DEFAULT, COST))
-    return (2 * default - 1) * (0.1 + np.arcsinh(np.abs(cost - 5) / 40))
+    return (2 * default - 1) * (0.1 + np.arcsinh(np.abs(cost - THRESHOLD) / 40))
 
 
 class _Ranks:
@@ -116,9 +117,9 @@ class Network:
         return save(tensors, metadata={"playout": json.dumps(header)})
 
     @classmethod
-    def load(cls, path: Path | None = None) -> Self:
-        """From a run or a file. By default, the policy that comes with Playout."""
-        path = path or SHIPPED
+    def load(cls, path: Path | None = None, flags: Sequence[str] = ()) -> Self:
+        """From a run or a file. By default, the policy that comes with Playout for code with these flags."""
+        path = path or (SHIPPED_FOR_FIRMWARE if parse(flags).is_firmware else SHIPPED)
         if path.is_dir() and not (path / EXPORT).exists():
             raise InputError(f"{path} has no {EXPORT}; expected a finished run of: playout inline train")
         if not (path := path / EXPORT if path.is_dir() else path).is_file():

@@ -17,7 +17,7 @@ from playout.domains.inline.evaluation import (
     pictures,
     verdict,
 )
-from playout.domains.inline.modules import MANIFEST, CompilePool, Corpus, Module, digest
+from playout.domains.inline.modules import MANIFEST, Corpus, Module, digest
 from playout.domains.inline.network import EXPORT
 from playout.domains.inline.policy import (
     DESIGNS,
@@ -28,6 +28,7 @@ from playout.domains.inline.policy import (
     InlinePolicy,
     SizeObjective,
 )
+from playout.domains.inline.units import CompilePool
 from playout.errors import InputError
 from playout.io.files import atomic
 from playout.io.terminal import counted, logger
@@ -47,7 +48,7 @@ def prepare(config: InlineConfig, data: Path) -> InlineConfig:
         corpus = Corpus.open(config.corpus)
         corpus.clang()
         corpus.copy_bitcode(data)
-        replace(corpus, path=data).save()
+        replace(corpus, path=data, program=None).save()
     count = len(_active(Corpus.open(data), "train"))
     if not count:
         raise InputError(f"{config.corpus} has no training module with a call that could be inlined")

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playout.domains.inline.compiler.clang import Advisor, Clang
-from playout.domains.inline.compiler.elf import Elf, Size
+from playout.domains.inline.compiler.elf import Size
 from playout.domains.inline.compiler.flags import back_end, parse, words
+from playout.domains.inline.compiler.objects import read_object
 from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.config import TIMEOUT
-from playout.domains.inline.modules import CompilePool, Module, Unit, by_project
+from playout.domains.inline.modules import Module, by_project
+from playout.domains.inline.units import Advised, CompilePool, Unit
 from playout.errors import PlayoutError
 from playout.io.terminal import aligned, counted, logger, progress
 
@@ -28,6 +30,7 @@ _LINK = [
     "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,--noinhibit-exec",
     "-Wl,--eh-frame-hdr,--build-id=none,--entry=0",
 ]
+_LINK_WASM = ["-nostdlib", "-Wl,--no-entry,--allow-undefined,--no-gc-sections,--allow-multiple-definition"]
 METRICS = {
     "linked_text": "linked text",
     "linked_code": "linked machine code",
@@ -46,6 +49,7 @@ class Sizes:
     projects: list[dict[str, Any]]
     """`project`, `linked_text` and `linked_code`, for each that could be linked."""
     failed: int
+    """A program with its own link is the one project, and has no `modules`."""
 
     def savings(self) -> NDArray[np.float64]:
         """The share of each module's text that is saved."""
@@ -66,10 +70,11 @@ class Sizes:
     def __str__(self) -> str:
         totals, count = self.totals(), len(self.modules)
         changes = [f"{name} {totals[f'{key}_change']:+.1%}" for key, name in METRICS.items() if key in totals]
-        verdict = f"{', '.join(changes[:2])} against {self.level}, over {counted(count, 'module')}"
+        over = f"over {counted(count, 'module')}" if count else "which is what a rebuild will give"
+        verdict = f"{', '.join(changes[:2])} against {self.level}, {over}"
         rows = [["bytes", f"text at {self.level}", "now", "", f"code at {self.level}", "now", ""]]
         rows += [_row(f"{row['project']}/{row['module']}", row) for row in self.modules]
-        rows += [_row("all objects", totals)]
+        rows += [_row("all objects", totals)] if count else []
         rows += [_row(f"{row['project']}, linked", row, "linked_") for row in self.projects]
         rows += [_row("all projects, linked", totals, "linked_")] if len(self.projects) > 1 else []
         failures = [f"{self.failed:,} more failed to compile, and are left out."] if self.failed else []
@@ -107,11 +112,13 @@ def measure(
             for done, (module, result) in members:
                 if result is not None:
                     own, advised, decisions = result
-                    before, tried = Elf(own).size(), Elf(advised).size()
+                    before, tried = read_object(own).size(), read_object(advised).size()
                     plain.append(own)
                     kept.append(advised if tried.text < before.text else own)
                     row = {"project": project, "module": module.name, "decisions": decisions}
-                    rows.append(row | _figures(before, Elf(kept[-1]).size()) | {"policy_text": tried.text})
+                    rows.append(
+                        row | _figures(before, read_object(kept[-1]).size()) | {"policy_text": tried.text}
+                    )
                 advance(done, "")
             try:
                 if plain:
@@ -125,12 +132,16 @@ def measure(
     return Sizes(level, rows, linked, len(modules) - len(rows))
 
 
+def relinked(level: str, program: str, before: Size, after: Size) -> Sizes:
+    return Sizes(level, [], [{"project": program} | _figures(before, after, "linked_")], 0)
+
+
 def _both(advisor: Advisor | None, with_default: bool, unit: Unit) -> tuple[bytes, bytes, int]:
-    plain = unit.object()
+    plain, _ = unit.compile()
     if advisor is None:
         return plain, plain, 0
-    advised, transcript = unit.advised(advisor, with_default=with_default)
-    return plain, advised, len(transcript.answers)
+    advised, asked = unit.compile(Advised(advisor, with_default))
+    return plain, advised, len(asked.answers)
 
 
 def _figures(before: Size, after: Size, prefix: str = "") -> dict[str, Any]:
@@ -140,15 +151,16 @@ def _figures(before: Size, after: Size, prefix: str = "") -> dict[str, Any]:
 
 def link(clang: Clang, like: Module, objects: Sequence[bytes]) -> Size:
     """The size of one program made of `objects` alone, with no library, for the target of `like`."""
-    flags = parse(back_end(like.flags)).flags
-    target = words(flag for flag in flags if flag[0].startswith(("--target=", "-target", "-m32")))
+    own = parse(back_end(like.flags))
+    target = words(flag for flag in own.flags if flag[0].startswith(("--target=", "-target", "-m32")))
+    alone = _LINK_WASM if own.target.startswith("wasm") else _LINK
     with tempfile.TemporaryDirectory(prefix="playout-") as folder:
         for number, data in enumerate(objects):
             Path(folder, f"{number}.o").write_bytes(data)
         Path(folder, "objects").write_text(" ".join(f"{number}.o" for number in range(len(objects))))
-        command = [clang.path, *target, *_LINK, "@objects", "-o", "linked"]
+        command = [clang.path, *target, *alone, "@objects", "-o", "linked"]
         try:
             run(command, TIMEOUT, folder=folder)
         except CompileError:  # the system's linker knows only its own target
             run([*command, "-fuse-ld=lld"], TIMEOUT, folder=folder)
-        return Elf(Path(folder, "linked").read_bytes()).size()
+        return read_object(Path(folder, "linked").read_bytes()).size()

@@ -5,9 +5,11 @@ features. Each question is then a line of JSON, the features as 64-bit integers,
 is one such integer. A trial compile shows what a particular clang's channel does.
 """
 
+import hashlib
 import json
 import os
 import re
+import select
 import shutil
 import struct
 import sys
@@ -16,13 +18,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from playout.domains.inline.compiler.process import CompileError, pipe, run
 from playout.errors import InputError
 
 DEFAULT = "inlining_default"
 """The feature that is the answer of clang's own heuristic."""
+
+COST = "cost_estimate"
+THRESHOLD = 5
+"""At -Oz, that heuristic inlines about those calls that cost less than this."""
 
 Question = tuple[int, ...]
 Answer = Callable[[Question], bool]
@@ -48,6 +54,8 @@ class Transcript(NamedTuple):
     names: list[str]
     questions: list[Question]
     answers: list[bool]
+    digest: str = ""
+    """The SHA-256 of all that clang sent."""
 
 
 def columns(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
@@ -73,6 +81,12 @@ def replay(answers: Sequence[bool]) -> Advisor:
     return begin
 
 
+def llvm_options(options: Sequence[str], linking: bool) -> list[str]:
+    """The flags that take them to the compiler's optimiser, or to the linker's."""
+    ahead = ("-Xlinker", "-mllvm", "-Xlinker") if linking else ("-mllvm",)
+    return [word for option in options for word in (*ahead, option)]
+
+
 def converse(
     command: Sequence[str],
     advisor: Advisor,
@@ -80,8 +94,10 @@ def converse(
     *,
     default_in: str | None = DEFAULT,
     folder: str | None = None,
+    linking: bool = False,
+    overhear: Callable[[bytes], None] = lambda data: None,
 ) -> Transcript:
-    """Run a compile in `folder`, with `advisor` making its inlining decisions.
+    """Run a compile or an LTO link in `folder`, with `advisor` making its inlining decisions.
 
     `default_in` is the feature in which this clang sends its own answer. With None it is not asked to.
     """
@@ -92,10 +108,12 @@ def converse(
     ):
         options = ["-enable-ml-inliner=release", f"-inliner-interactive-channel-base={scratch}/channel"]
         options += ["-inliner-interactive-include-default"] * (default_in is not None)
-        flags = [word for option in options for word in ("-mllvm", option)]
+        line = [command[0], *llvm_options(options, linking), *command[1:]]
         listener = _Listener(advisor, answers, default_in)
-        run([command[0], *flags, *command[1:]], timeout, folder=folder, readers={questions: listener.hear})
-    return listener.transcript
+        run(line, timeout, folder=folder, readers={questions: listener.hear}, overhear=overhear)
+        while select.select([questions], [], [], 0)[0]:  # a header needs no answer, so it may still be unread
+            listener.hear(os.read(questions, 1 << 16))
+    return listener.transcript._replace(digest=listener.heard.hexdigest())
 
 
 @contextmanager
@@ -112,8 +130,10 @@ class _Listener:
         self.transcript = Transcript([], [], [])
         self.unread, self.layout = b"", struct.Struct("")
         self.answer: Answer | None = None
+        self.heard = hashlib.sha256()
 
     def hear(self, data: bytes) -> None:
+        self.heard.update(data)
         self.unread += data
         while start := self.unread.find(b"\n") + 1:
             end = start
@@ -167,11 +187,11 @@ class Clang(NamedTuple):
         timeout: float,
         *,
         with_default: bool = True,
-        folder: str | None = None,
+        **options: Any,
     ) -> Transcript:
-        """Compile as `advisor` says. A faulty clang sends the block count only if not `with_default`."""
-        default_in = self.default_in if with_default or not self.faulty else None
-        return converse([self.path, *arguments], advisor, timeout, default_in=default_in, folder=folder)
+        """`converse` with this clang. A faulty one sends the block count only if not `with_default`."""
+        default_in = self.default_in if with_default else None
+        return converse([self.path, *arguments], advisor, timeout, default_in=default_in, **options)
 
 
 def probe(compiler: str) -> Clang:
@@ -190,7 +210,7 @@ def _probe(path: str) -> Clang:
         source.write_text(_PROBE)
         command = [path, "-Oz", "-S", "-emit-llvm", "-x", "c", str(source), "-o", str(output)]
         try:
-            names, questions, _ = converse(command, replay([]), _PROBE_SECONDS)
+            names, questions, *_ = converse(command, replay([]), _PROBE_SECONDS)
             if not questions:
                 raise CompileError("it asked for no decision")
         except CompileError as error:

@@ -2,12 +2,15 @@
 
 import re
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
 _WRITE, _ALLOC, _EXECUTE, _GROUP = 0x1, 0x2, 0x4, 0x200
-_RELA, _REL = 4, 9
+_SYMBOLS, _RELA, _REL = 2, 4, 9
+_FUNCTION, _SHARED_LIBRARY = 2, 3
 _ESCAPE = 0xFFFF  # in place of a section number that does not fit
 _INDEX_ENTRY = 8  # what the linker adds to .eh_frame_hdr for each function with unwind information
 _OWNER = re.compile(r"(?:\.ARM\.ex(?:idx|tab))?\.\w+\.(?:(?:unlikely|startup|hot|exit)\.)?(.+)")
@@ -27,6 +30,18 @@ class Part(NamedTuple):
     code: int
     shared: bool
     """Whether the linker keeps only one of the copies that objects have, as of a C++ template."""
+
+
+class Function(NamedTuple):
+    """In a linked file. It has several names if they are aliases, or the linker folded equal functions."""
+
+    names: list[str]
+    text: int
+    code: int
+
+
+def is_shared_library(data: bytes) -> bool:
+    return data.startswith(MAGIC) and _SHARED_LIBRARY in data[16:18]
 
 
 class _Section(NamedTuple):
@@ -77,6 +92,50 @@ class Elf:
                 parts[owner] = Part(text, code + section.code, shared or bool(section.flags & _GROUP))
         return parts
 
+    def functions(self) -> list[Function]:
+        """Of a linked file that has kept its symbols, each with its unwind entry and its exception table."""
+        names, sizes = defaultdict(list), {}
+        for table in (each for each in self.sections if each.type == _SYMBOLS):
+            strings = self.sections[table.link].offset
+            for at in range(table.offset, table.offset + table.size, table.entry_size):
+                if self.wide:
+                    name, kind, address, size = self._read("IB3xQQ", at)
+                else:
+                    name, address, size, kind = self._read("IIIB", at)
+                if kind & 0xF == _FUNCTION and size:
+                    names[address].append(self._string(strings + name))
+                    sizes[address] = size
+        tables = self._linked_unwinding()
+        return [Function(names[address], size + tables[address], size) for address, size in sizes.items()]
+
+    def _linked_unwinding(self) -> Counter[int]:
+        """By the address of a function, its bytes in .eh_frame, the index to that, and .gcc_except_table."""
+        named = {self._name(section): section for section in self.sections}
+        found: Counter[int] = Counter()
+        frames, handlers, owners = named.get(".eh_frame"), named.get(".gcc_except_table"), {}
+        for place, length in self._frames(frames) if frames else ():
+            assert frames is not None
+            start, _, extra = self._read("iIB", frames.offset + place + 8)
+            function = frames.address + place + 8 + start
+            found[function] = length + _INDEX_ENTRY
+            if handlers and extra in (4, 8):  # the table's address, which may be relative to this field
+                [table] = self._read("i" if extra == 4 else "q", frames.offset + place + 17)
+                for address in (table, table + frames.address + place + 17):
+                    if 0 <= address - handlers.address < handlers.size:
+                        owners[address] = function
+        for address, end in pairwise([*sorted(owners), handlers.address + handlers.size] if handlers else []):
+            found[owners[address]] += end - address
+        return found
+
+    def _frames(self, frames: _Section) -> Iterator[tuple[int, int]]:
+        """The place and the bytes of each function's entry in .eh_frame."""
+        place = 0
+        while place + 8 <= frames.size:
+            length, parent = self._read("II", frames.offset + place)
+            if length and parent:
+                yield place, 4 + length
+            place += 4 + length
+
     def _unwind_entries(self) -> Iterator[tuple[int, int]]:
         """The number of each function's section, and the bytes of its entry in .eh_frame."""
         for table in self.sections:
@@ -91,15 +150,14 @@ class Elf:
                 symbol = symbols.offset + symbols.entry_size * (info >> (32 if self.wide else 8))
                 if symbol < symbols.offset + symbols.size:
                     [targets[place]] = self._read("6xH" if self.wide else "14xH", symbol)
-            place = 0
-            while place + 8 <= frames.size:
-                length, parent = self._read("II", frames.offset + place)
-                if parent and place + 8 in targets:
-                    yield targets[place + 8], 4 + length + _INDEX_ENTRY
-                place += 4 + length
+            for place, length in self._frames(frames):
+                if place + 8 in targets:
+                    yield targets[place + 8], length + _INDEX_ENTRY
 
     def _name(self, section: _Section) -> str:
-        start = self.names + section.name
+        return self._string(self.names + section.name)
+
+    def _string(self, start: int) -> str:
         return self.data[start : self.data.index(0, start)].decode(errors="replace")
 
     def _read(self, layout: str, offset: int) -> tuple[int, ...]:

@@ -73,18 +73,25 @@ def run(
     *,
     folder: str | None = None,
     readers: Mapping[int, Callable[[bytes], None]] | None = None,
+    overhear: Callable[[bytes], None] = lambda data: None,
 ) -> str:
     """Run `command` in `folder` and return what it printed. A failure is a `CompileError`.
 
-    Meanwhile, what arrives on each file descriptor in `readers` goes to its function.
+    Meanwhile, what arrives on each file descriptor in `readers` goes to its function. What the command
+    printed before that has by then gone to `overhear`.
     Time for which we are suspended does not count toward `timeout`.
     """
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     printed = bytearray()
+
+    def hear(data: bytes) -> None:
+        printed.extend(data)
+        overhear(data)
+
     try:
         with _apart(command, cwd=folder, **streams) as child:
             assert child.stdout is not None
-            _listen({**(readers or {}), child.stdout.fileno(): printed.extend}, timeout)
+            _listen({**(readers or {}), child.stdout.fileno(): hear}, timeout)
             status = child.wait(timeout)
     except subprocess.TimeoutExpired:
         raise CompileError(f"{command[0]} did not finish in {timeout:g} s") from None
@@ -109,13 +116,13 @@ def _check_room(status: int, printed: str) -> None:
 
 
 def _listen(readers: Mapping[int, Callable[[bytes], None]], timeout: float) -> None:
-    """Pass on what arrives until one of the streams ends."""
+    """Pass on what arrives until one of the streams ends. The last is polled last and read first."""
     poller = select.poll()
     for descriptor in readers:
         poller.register(descriptor, select.POLLIN)
     left, last = timeout, time.monotonic()
     while left > 0:
-        for descriptor, _ in poller.poll(1000 * min(left, _TICK)):
+        for descriptor, _ in reversed(poller.poll(1000 * min(left, _TICK))):
             if not (data := os.read(descriptor, 1 << 16)):
                 return
             readers[descriptor](data)

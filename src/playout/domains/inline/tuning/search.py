@@ -1,0 +1,107 @@
+"""One step of the search for smaller code: try moves, and make those that gain."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from playout.domains.inline.moves import (
+    CostModel,
+    Effect,
+    Move,
+    Trace,
+    attribute,
+    guesses,
+    independent,
+    moves,
+    priorities,
+    shuffled,
+)
+
+Traced = TypeVar("Traced", bound=Trace)
+
+_PROBES = 4  # compiles that try moves, before one confirms those that gained
+_TRIES = 3  # a search rests once each of its moves has been tried this often
+_AGAIN = 0.02  # how much less a move is worth for each time that it has been tried
+
+
+class Subject(Protocol[Traced]):
+    """A module, or a whole program."""
+
+    def vary(self, trace: Traced, moves: Sequence[Move]) -> Traced: ...
+
+
+Run = Callable[[Iterable[Callable[[Any], Any]]], Iterator[Any]]
+"""Gives the `Subject` to each function, and yields the results in order. None stands for a failure."""
+
+
+@dataclass(frozen=True)
+class Search(Generic[Traced]):
+    best: Traced
+    ceiling: float
+    """The text that it must stay below."""
+    tries: Counter[tuple[str, str, bool]] = field(default_factory=Counter)
+    resting: bool = False
+
+
+def step(
+    search: Search[Traced], costs: CostModel, seed: int, run: Run, timely: Callable[[], bool] = lambda: True
+) -> Search[Traced]:
+    """Once it is no longer `timely`, no more moves are tried."""
+    best, tries, rng = search.best, search.tries.copy(), np.random.default_rng(seed)
+    candidates = [move for move in moves(best, by_caller=True) if tries[move[:3]] < _TRIES]
+    if not candidates:
+        return replace(search, resting=True)
+    weights = priorities(candidates, guesses(best))
+    widths = np.array([len(move.sites) for move in candidates])
+
+    def probes() -> Iterator["partial[list[Effect]]"]:
+        for _ in range(_PROBES):
+            if not timely():
+                return
+            worth = weights * _AGAIN ** np.array([tries[move[:3]] for move in candidates])
+            # A move that reaches many functions fits only if it goes first.
+            lead = shuffled(candidates, (worth * widths) ** 2, rng)[0]
+            made = independent(best, [lead, *shuffled(candidates, worth, rng)])
+            tries.update(move[:3] for move in made)
+            yield partial(_probe, best, made, costs)
+
+    effects = [effect for found in run(probes()) for effect in found or ()]
+    offers = _offers(effects, room=search.ceiling - best.size.text)
+    for offer, found in zip(offers, run(partial(_make, best, each) for each in offers), strict=False):
+        if found and found.cost(costs) < best.cost(costs) and found.size.text < search.ceiling:
+            for effect in effects:  # those that had to give way go first next time
+                if effect.gain > 0 and effect not in offer:
+                    tries.subtract(move[:3] for move in effect.moves)
+            return replace(search, best=found, tries=tries)
+    return replace(search, tries=tries)
+
+
+def _probe(trace: Traced, made: Sequence[Move], costs: CostModel, subject: Subject[Traced]) -> list[Effect]:
+    return list(attribute(trace, subject.vary(trace, made), made, costs))
+
+
+def _make(trace: Traced, effects: Sequence[Effect], subject: Subject[Traced]) -> Traced:
+    return subject.vary(trace, [move for effect in effects for move in effect.moves])
+
+
+def _offers(effects: Iterable[Effect], room: float) -> list[list[Effect]]:
+    """Gains to make together, and fewer in case they interfere. Text may grow by less than `room`."""
+    together: list[Effect] = []
+    apart: list[Effect] = []
+    touched: set[str] = set()
+    moved: set[str] = set()
+    for effect in sorted(effects, key=lambda effect: -effect.gain):
+        callees = {move.callee for move in effect.moves}
+        if effect.gain > 0 and effect.text < room and not callees & moved:
+            together.append(effect)
+            moved |= callees
+            room -= effect.text
+            if not effect.functions & touched:
+                apart.append(effect)
+                touched |= effect.functions
+    fewer = apart if len(apart) < len(together) else apart[: len(apart) // 2]
+    return [offer for offer in (together, fewer) if offer]
