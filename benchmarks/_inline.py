@@ -147,14 +147,6 @@ def corpus(name: str, project: Project) -> Path:
     return out
 
 
-def training_corpus() -> Path:
-    """All the training projects, with some of their modules held out to select the policy."""
-    if not (WORK / "training" / "corpus.json").exists():
-        sources = tuple(corpus(name, project) for name, project in TRAINING.items())
-        make_corpus(CorpusConfig(sources=sources, split="module", test_share=0), WORK / "training")
-    return WORK / "training"
-
-
 def call(command: list[object], folder: Path | None = None) -> str:
     done = subprocess.run([*map(str, command)], cwd=folder, capture_output=True, text=True)
     if done.returncode:

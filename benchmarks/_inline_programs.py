@@ -95,10 +95,10 @@ def _ninja(program: Path, root: Path) -> str:
 
 
 def _schemas(program: Path, root: Path) -> str:
-    """An emulator of the Cortex-A15 runs Cortex-M code too, and answers its semihosting calls."""
+    """QEMU answers the program's semihosting calls."""
     schema = root / "bin" / "draft-04" / "schema"
     printed = [
-        subprocess.run(["qemu-arm", program, schema], input=text, capture_output=True, text=True)
+        subprocess.run(["qemu-arm", "-cpu", "cortex-m4", program, schema], input=text, capture_output=True, text=True)
         for text in (schema.read_text(), '{"minLength": -1}', '{"type": 3}')
     ]
     assert "Input JSON is valid" in printed[0].stdout, printed[0]

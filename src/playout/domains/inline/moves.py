@@ -17,10 +17,6 @@ from playout.domains.inline.compiler.calls import Call
 from playout.domains.inline.compiler.clang import COST, THRESHOLD
 from playout.domains.inline.compiler.elf import Part, Size
 
-_LAST_CALL = 15_000  # what clang takes off the cost of the only call to a static function
-_BYTES_PER_COST = 0.7
-_SURE = 12.0  # bytes that make one unit of log-odds
-
 
 class CostModel(NamedTuple):
     """What a module is taken to add to the linked file."""
@@ -81,10 +77,15 @@ class Effect(NamedTuple):
 
 
 def moves(trace: Trace, *, by_caller: bool) -> list[Move]:
-    """For each callee, to inline every call or none; and `by_caller`, the same within each caller."""
+    """For each callee, to inline every call or none; and `by_caller`, the same within each caller.
+
+    Calls in code that is thrown away are left alone.
+    """
+    bits, hosts = _hosts(trace)
+    kept = sum(bit for name, bit in bits.items() if name in trace.parts)
     sites: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
     for site, ((caller, callee), answer) in enumerate(zip(trace.calls, trace.answers.tolist(), strict=True)):
-        if callee:
+        if callee and hosts[caller] & kept:
             for scope in ("", caller)[: 1 + by_caller]:
                 sites[callee, scope, not answer].append(site)
     return [
@@ -96,20 +97,26 @@ def moves(trace: Trace, *, by_caller: bool) -> list[Move]:
 
 def independent(trace: Trace, candidates: Iterable[Move]) -> list[Move]:
     """Each candidate in turn that reaches no function which an earlier one does."""
-    bits = {name: 1 << n for n, name in enumerate(dict.fromkeys(f for call in trace.calls for f in call))}
-    hosts = dict(bits)  # a function, and all that its body is inlined into
-    for site in np.flatnonzero(trace.answers)[::-1].tolist():
-        caller, callee = trace.calls[site]
-        hosts[callee] |= hosts[caller]
+    bits, hosts = _hosts(trace)
     chosen, taken = [], 0
     for move in candidates:
         reach = bits[move.callee]
         for site in move.sites:
-            reach |= hosts[trace.calls[site][0]]
+            reach |= hosts[trace.calls[site].caller]
         if not reach & taken:
             chosen.append(move)
             taken |= reach
     return chosen
+
+
+def _hosts(trace: Trace) -> tuple[dict[str, int], dict[str, int]]:
+    """A bit for each function, and the bits of itself and of all that its body is inlined into."""
+    bits = {name: 1 << n for n, name in enumerate(dict.fromkeys(f for call in trace.calls for f in call))}
+    hosts = dict(bits)
+    for site in np.flatnonzero(trace.answers)[::-1].tolist():
+        caller, callee = trace.calls[site]
+        hosts[callee] |= hosts[caller]
+    return bits, hosts
 
 
 class Variation:
@@ -148,8 +155,9 @@ def attribute(before: Trace, after: Trace, made: Sequence[Move], costs: CostMode
     came_or_went = before.parts.keys() ^ after.parts.keys()
     altered = {caller for caller, _ in changed}
     calls = list(dict.fromkeys([*before.calls, *after.calls]))
-    groups = _DisjointSets()
-    for _ in range(2):  # callees come before their callers, except in calls that only `after` has
+    groups, known = _DisjointSets(), -1
+    while known < len(altered):  # callees mostly come before their callers
+        known = len(altered)
         for call in calls:
             caller, callee = call
             if callee in altered and (call in was or call in now):
@@ -184,18 +192,6 @@ def priorities(candidates: Sequence[Move], logits: NDArray[np.float64]) -> NDArr
     agreement = [chances[list(move.sites)].mean() for move in candidates]
     inline, sites = np.array([move.inline for move in candidates]), [len(move.sites) for move in candidates]
     return (np.where(inline, agreement, 1 - np.array(agreement)) + 0.02) / np.sqrt(sites)
-
-
-def guesses(trace: Trace) -> NDArray[np.float64]:
-    """[decisions]: rough log-odds that inlining pays, if all calls to the function go the same way."""
-    costs = trace.estimates + _LAST_CALL * (trace.estimates < -_LAST_CALL / 2)
-    callers = Counter(callee for _, callee in set(trace.calls))
-    sites = Counter(callee for _, callee in trace.calls)
-    bodies = np.array([trace.parts[x].text if x in trace.parts else np.nan for _, x in trace.calls])
-    growth = _BYTES_PER_COST * costs
-    bodies = np.where(np.isnan(bodies), growth.clip(min=0) + 2 * _SURE, bodies)
-    shares = np.array([(sites[callee] * callers[callee]) ** -0.5 for _, callee in trace.calls])
-    return np.arcsinh((bodies * shares - growth) / _SURE)
 
 
 def _inlined(trace: Trace) -> Counter[Call]:

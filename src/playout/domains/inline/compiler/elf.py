@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
 _WRITE, _ALLOC, _EXECUTE, _GROUP = 0x1, 0x2, 0x4, 0x200
-_SYMBOLS, _RELA, _REL = 2, 4, 9
+_SYMBOLS, _RELA, _REL, _DYNAMIC_SYMBOLS = 2, 4, 9, 11
+_IMPORT, _STUB = 51, 16
 _FUNCTION, _SHARED_LIBRARY = 2, 3
 _ESCAPE = 0xFFFF  # in place of a section number that does not fit
 _INDEX_ENTRY = 8  # what the linker adds to .eh_frame_hdr for each function with unwind information
@@ -93,20 +94,30 @@ class Elf:
         return parts
 
     def functions(self) -> list[Function]:
-        """Of a linked file that has kept its symbols, each with its unwind entry and its exception table."""
+        """Of a linked file that has kept its symbols, each with its unwind entry and its exception table.
+
+        One from a shared library costs what it takes to call it: a symbol, its name, a relocation and a stub.
+        """
         names, sizes = defaultdict(list), {}
-        for table in (each for each in self.sections if each.type == _SYMBOLS):
-            strings = self.sections[table.link].offset
+        for name, address, size in self._functions(_SYMBOLS):
+            if size:
+                names[address].append(name)
+                sizes[address] = size
+        tables = self._linked_unwinding()
+        own = [Function(names[address], size + tables[address], size) for address, size in sizes.items()]
+        imported = (name for name, _, size in self._functions(_DYNAMIC_SYMBOLS) if not size)
+        return own + [Function([name], _IMPORT + len(name) + _STUB, _STUB) for name in imported]
+
+    def _functions(self, kind: int) -> Iterator[tuple[str, int, int]]:
+        """The name, address and size of each, in the symbol tables of this `kind`."""
+        for table in (each for each in self.sections if each.type == kind):
             for at in range(table.offset, table.offset + table.size, table.entry_size):
                 if self.wide:
-                    name, kind, address, size = self._read("IB3xQQ", at)
+                    name, info, address, size = self._read("IB3xQQ", at)
                 else:
-                    name, address, size, kind = self._read("IIIB", at)
-                if kind & 0xF == _FUNCTION and size:
-                    names[address].append(self._string(strings + name))
-                    sizes[address] = size
-        tables = self._linked_unwinding()
-        return [Function(names[address], size + tables[address], size) for address, size in sizes.items()]
+                    name, address, size, info = self._read("IIIB", at)
+                if info & 0xF == _FUNCTION:
+                    yield self._string(self.sections[table.link].offset + name), address, size
 
     def _linked_unwinding(self) -> Counter[int]:
         """By the address of a function, its bytes in .eh_frame, the index to that, and .gcc_except_table."""

@@ -28,7 +28,7 @@ class Build(Trace):
     objects: list[bytes]
 
     def cost(self, model: CostModel) -> float:
-        return self.size.text + model.code_weight * self.size.code
+        return self.size.text
 
     def stage(self, number: int) -> Asked:
         sites = self.stages[number]

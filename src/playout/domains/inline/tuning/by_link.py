@@ -37,6 +37,8 @@ class LinkTuner:
             raise InputError(
                 "a link needs this machine's libraries, so it takes --workers but not --scheduler"
             )
+        if config.code_weight != TuneConfig.code_weight:
+            raise InputError("code_weight is for a corpus with no link; with one, the linked text is minimised")
         self.config, self.corpus, self.out = config, corpus, out
         self.network = Network.load(config.policy, corpus.modules[0].flags)
         self.builder = Builder(corpus, program, config.timeout)
@@ -50,7 +52,7 @@ class LinkTuner:
             self._start()
         else:
             seed = derive_seed(self.config.seed, "tune", number, earlier.size.text)
-            costs = CostModel(self.config.code_weight, {})
+            costs = CostModel(code_weight=0, sharers={})
             self.search = step(self.search, costs, seed, self._run, lambda: time.monotonic() < deadline)
         if (best := self.search.best) is not earlier and best.size.text < self.plain.text:
             self._store(best)

@@ -1,5 +1,6 @@
 """One step of the search for smaller code: try moves, and make those that gain."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from playout.domains.inline.moves import (
     CostModel,
@@ -14,18 +16,19 @@ from playout.domains.inline.moves import (
     Move,
     Trace,
     attribute,
-    guesses,
     independent,
     moves,
-    priorities,
     shuffled,
 )
 
 Traced = TypeVar("Traced", bound=Trace)
 
-_PROBES = 4  # compiles that try moves, before one confirms those that gained
+_PROBES = 6  # compiles that try moves, before one confirms those that gained
 _TRIES = 3  # a search rests once each of its moves has been tried this often
-_AGAIN = 0.02  # how much less a move is worth for each time that it has been tried
+_NOISE = 2.0  # a smaller gain may come from sharing out a function that the linker folded
+_LAST_CALL = 15_000  # what clang takes off the cost of the only call to a static function
+_HOPELESS = 0.1
+_AGAIN = 0.01  # how much less a move is worth for each time that it has been tried
 
 
 class Subject(Protocol[Traced]):
@@ -52,32 +55,48 @@ def step(
 ) -> Search[Traced]:
     """Once it is no longer `timely`, no more moves are tried."""
     best, tries, rng = search.best, search.tries.copy(), np.random.default_rng(seed)
-    candidates = [move for move in moves(best, by_caller=True) if tries[move[:3]] < _TRIES]
-    if not candidates:
+    estimates = best.estimates + _LAST_CALL * (best.estimates < -_LAST_CALL / 2)
+    promising = {
+        move: promise
+        for move in moves(best, by_caller=True)
+        if tries[move[:3]] < _TRIES and (promise := _promise(move, best, estimates)) > _HOPELESS
+    }
+    if not promising:
         return replace(search, resting=True)
-    weights = priorities(candidates, guesses(best))
-    widths = np.array([len(move.sites) for move in candidates])
+    candidates, weights = list(promising), np.array(list(promising.values())) ** 2
 
     def probes() -> Iterator["partial[list[Effect]]"]:
         for _ in range(_PROBES):
             if not timely():
                 return
             worth = weights * _AGAIN ** np.array([tries[move[:3]] for move in candidates])
-            # A move that reaches many functions fits only if it goes first.
-            lead = shuffled(candidates, (worth * widths) ** 2, rng)[0]
-            made = independent(best, [lead, *shuffled(candidates, worth, rng)])
+            made = independent(best, shuffled(candidates, worth, rng))
             tries.update(move[:3] for move in made)
             yield partial(_probe, best, made, costs)
 
     effects = [effect for found in run(probes()) for effect in found or ()]
     offers = _offers(effects, room=search.ceiling - best.size.text)
+    kept, accepted = best, []
     for offer, found in zip(offers, run(partial(_make, best, each) for each in offers), strict=False):
-        if found and found.cost(costs) < best.cost(costs) and found.size.text < search.ceiling:
-            for effect in effects:  # those that had to give way go first next time
-                if effect.gain > 0 and effect not in offer:
-                    tries.subtract(move[:3] for move in effect.moves)
-            return replace(search, best=found, tries=tries)
-    return replace(search, tries=tries)
+        if found and found.cost(costs) < kept.cost(costs) and found.size.text < search.ceiling:
+            kept, accepted = found, offer
+        if best.cost(costs) - kept.cost(costs) > sum(effect.gain for effect in offer) / 2:
+            break
+    for effect in effects if accepted else ():  # those that had to give way go first next time
+        if effect.gain > _NOISE and effect not in accepted:
+            tries.subtract(move[:3] for move in effect.moves)
+    return replace(search, best=kept, tries=tries)
+
+
+def _promise(move: Move, trace: Trace, estimates: NDArray[np.int64]) -> float:
+    """Roughly the bytes that trying it gains on average. The figures are from trials on Lua and muparser."""
+    cost = float(estimates[list(move.sites)].mean())
+    callers = len({trace.calls[site].caller for site in move.sites})
+    if not move.inline:  # a body that is no larger than its call is seldom worth keeping
+        return 1.0 if cost <= 0 else 4 * cost**0.2 * min(callers, 3)
+    if move.caller:  # the function stays for its other callers
+        return 3 * math.exp(-max(cost - 30, 0) / 20)
+    return 25 * math.exp(-max(cost, 0) * (callers - 1) / 100)
 
 
 def _probe(trace: Traced, made: Sequence[Move], costs: CostModel, subject: Subject[Traced]) -> list[Effect]:
@@ -96,7 +115,7 @@ def _offers(effects: Iterable[Effect], room: float) -> list[list[Effect]]:
     moved: set[str] = set()
     for effect in sorted(effects, key=lambda effect: -effect.gain):
         callees = {move.callee for move in effect.moves}
-        if effect.gain > 0 and effect.text < room and not callees & moved:
+        if effect.gain > _NOISE and effect.text < room and not callees & moved:
             together.append(effect)
             moved |= callees
             room -= effect.text
