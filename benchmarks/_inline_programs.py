@@ -66,10 +66,16 @@ class Program(NamedTuple):
         files = sorted(path for pattern in self.project.files for path in root.glob(pattern))
         files = [path for path in files if not any(map(path.match, self.project.exclude))]
         line = [*launcher, CC if files[0].suffix == ".c" else CXX, *flags.split(), *own, "-w"]
-        line += ["-ffunction-sections", "-fdata-sections", *self.project.flags.replace("{}", str(root)).split()]
+        line += [
+            "-ffunction-sections",
+            "-fdata-sections",
+            *self.project.flags.replace("{}", str(root)).split(),
+        ]
         objects = [f"{path.stem}.o" for path in files]
         commands = [[*line, "-c", path, "-o", made] for path, made in zip(files, objects, strict=True)]
-        commands += [[*line, "-fuse-ld=lld", "-Wl,--gc-sections", *objects, *libraries, "-lm", "-o", "program"]]
+        commands += [
+            [*line, "-fuse-ld=lld", "-Wl,--gc-sections", *objects, *libraries, "-lm", "-o", "program"]
+        ]
         if self.target == "Cortex-M4":
             commands[-1].remove("-lm")
         shutil.rmtree(folder, ignore_errors=True)
@@ -98,7 +104,9 @@ def _schemas(program: Path, root: Path) -> str:
     """QEMU answers the program's semihosting calls."""
     schema = root / "bin" / "draft-04" / "schema"
     printed = [
-        subprocess.run(["qemu-arm", "-cpu", "cortex-m4", program, schema], input=text, capture_output=True, text=True)
+        subprocess.run(
+            ["qemu-arm", "-cpu", "cortex-m4", program, schema], input=text, capture_output=True, text=True
+        )
         for text in (schema.read_text(), '{"minLength": -1}', '{"type": 3}')
     ]
     assert "Input JSON is valid" in printed[0].stdout, printed[0]

@@ -1,6 +1,6 @@
 """Tune programs by their own links, beside the best that plain clang does, and build with the exported launcher.
 
-    python benchmarks/inline_linked.py [PROGRAM ...] [--minutes 10]
+python benchmarks/inline_linked.py [PROGRAM ...] [--minutes 10]
 """
 
 import argparse
@@ -28,7 +28,9 @@ def row(name: str, minutes: float, turns: int) -> list[object]:
     untuned = size("policy", flags, LAUNCHER, log=home / "log")
     call([*PLAYOUT, "inline", "corpus", home / "log", "--out", home / "corpus", "--workers", WORKERS])
     budget = ["--minutes", minutes, "--workers", WORKERS, "--json"]
-    promised = json.loads(call([*PLAYOUT, "inline", "tune", home / "corpus", "--out", home / "tuned", *budget]))
+    promised = json.loads(
+        call([*PLAYOUT, "inline", "tune", home / "corpus", "--out", home / "tuned", *budget])
+    )
     tuned, launchers = size("rebuilt", flags, LAUNCHER, policy=home / "tuned"), []
     if tuned < plain[flags]:
         call([*PLAYOUT, "inline", "export", home / "tuned", "--out", home / "export"])

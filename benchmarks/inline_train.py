@@ -24,9 +24,13 @@ def firmware_corpora() -> list[Path]:
     """A source that does not compile for a target is left out."""
     made = []
     for target, names in _BY_TARGET.items():
-        flags = f"{shlex.join(target_flags(target)[0])} {FIRMWARE} -ffunction-sections -DPUGIXML_NO_EXCEPTIONS"
+        flags = (
+            f"{shlex.join(target_flags(target)[0])} {FIRMWARE} -ffunction-sections -DPUGIXML_NO_EXCEPTIONS"
+        )
         for name in names:
-            made.append(corpus(f"{name}-{target}", TRAINING[name]._replace(flags=f"{TRAINING[name].flags} {flags}")))
+            made.append(
+                corpus(f"{name}-{target}", TRAINING[name]._replace(flags=f"{TRAINING[name].flags} {flags}"))
+            )
     return made
 
 

@@ -13,8 +13,9 @@ from _timing import median_seconds, print_table
 
 from playout.algorithms.es import ES, Population
 from playout.domains.inline.environment import InliningEnv
-from playout.domains.inline.modules import CompilePool, Corpus
+from playout.domains.inline.modules import Corpus
 from playout.domains.inline.policy import DESIGNS, InlinePolicy, SizeObjective
+from playout.domains.inline.units import CompilePool
 
 CORES = os.sched_getaffinity(0)
 

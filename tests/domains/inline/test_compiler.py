@@ -45,7 +45,7 @@ def test_the_probe_finds_the_fault_of_clang_19_whatever_it_is_called(sources):
     assert (clang.default_in, clang.major) == (BLOCKS, "19")
     arguments = ["-Oz", "-c", str(sources[0]), "-o", "a.o"]
     assert BLOCKS not in clang.advise(arguments, echo, 60).names
-    names, questions, _ = clang.advise(arguments, replay([]), 60, with_default=False)
+    names, questions, *_ = clang.advise(arguments, replay([]), 60, with_default=False)
     assert DEFAULT not in names
     assert max(question[names.index(BLOCKS)] for question in questions) > 1
 
@@ -84,7 +84,7 @@ def test_questions_are_read_by_name_in_pieces_of_any_size(questions, piece):
         listener = channel._Listener(echo, sink.fileno(), DEFAULT)
         for start in range(0, len(stream), piece):
             listener.hear(stream[start : start + piece])
-    assert listener.transcript == (["other", DEFAULT], questions, [default for _, default in questions])
+    assert listener.transcript[:3] == (["other", DEFAULT], questions, [default for _, default in questions])
 
 
 def test_a_hung_compiler_is_killed_with_its_children():
@@ -162,7 +162,8 @@ def test_sizes_are_those_that_size_prints_and_the_parts_add_up(target, sources):
         ("-Oz -c -MM a.c", "-MM makes no object"),
         ("-Oz -O2 -c a.c", "the level is -O2"),
         ("-c a.c", "the level is -O0"),
-        ("-Oz -flto=thin -c a.c", "-flto=thin leaves"),
+        ("-Oz -flto=thin -c a.c", None),
+        ("-Oz -flto -ffat-lto-objects -c a.c", "-ffat-lto-objects ties"),
         ("-Oz -c a.S", "not C or C++"),
         ("-Oz -c -x c++-header a.cc", "not C or C++"),
         ("-Oz -c -x c - -o a.o", "standard input"),

@@ -9,10 +9,11 @@ import pytest
 
 from playout import InputError
 from playout.domains import inline
-from playout.domains.inline.compiler.flags import back_end
+from playout.domains.inline.compiler.flags import back_end, target_of
 from playout.domains.inline.config import CorpusConfig
 from playout.domains.inline.extraction import _split
-from playout.domains.inline.modules import Corpus, Module, Unit
+from playout.domains.inline.modules import Corpus, Module
+from playout.domains.inline.units import Unit
 from tests.domains.inline.helpers import STORED, call, fake_clang, text_of
 from tests.forked import Forked, at_change
 
@@ -38,7 +39,7 @@ def test_both_forms_of_entry_give_the_bitcode_of_the_builds_own_object(sources, 
     for module, level in zip(corpus.modules, ("-Oz", "-Os"), strict=True):
         call("clang++-22", level, *flags, "-c", module.name, "-o", "own.o", cwd="a b")
         assert (
-            Unit(corpus.bitcode(module), back_end(module.flags), "22", 60).object()
+            Unit(corpus.bitcode(module), back_end(module.flags), "22", 60).compile()[0]
             == Path("a b/own.o").read_bytes()
         )
         assert module.text == text_of("a b/own.o")
@@ -50,6 +51,40 @@ def test_c_stays_c_whatever_the_first_entrys_compiler():
     pairs = (("clang++-22", "b.c"), ("clang-22", "a.c"))
     records = [{"directory": ".", "file": name, "arguments": [compiler, name]} for compiler, name in pairs]
     assert inline.corpus(database(records), out="corpus")["module"].to_list() == ["b.c", "a.c"]
+
+
+def test_a_cross_compilers_name_gives_the_target_and_its_headers_without_being_run():
+    Path("a.cc").write_text(
+        '#include <cwidth>\nstatic_assert(sizeof(void*) == WIDTH, "");\nint f() { return 1; }'
+    )
+    files = {
+        "bin/arm-none-eabi-g++": "#!/bin/sh\ntouch ran",
+        "arm-none-eabi/include/c++/12.2/cwidth": "#include <width.h>",
+        "arm-none-eabi/include/width.h": "#define WIDTH 4",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    command = "bin/arm-none-eabi-g++ -mthumb -mcpu=cortex-m4 --specs=nano.specs -Os -c a.cc"
+    inline.corpus(database([{"directory": ".", "file": "a.cc", "command": command}]), out="corpus")
+    [module] = Corpus.open(Path("corpus")).modules
+    assert (module.code, Path("ran").exists()) == (4, False), "two Thumb instructions"
+
+
+@pytest.mark.parametrize(
+    ("compiler", "target"),
+    [
+        ("/opt/arm-none-eabi-gcc", "arm-none-eabi"),
+        ("aarch64-linux-gnu-g++-12", "aarch64-linux-gnu"),
+        ("riscv64-unknown-elf-cc", "riscv64-unknown-elf"),
+        ("wasm32-wasi-clang++", "wasm32-wasi"),
+        ("avr-gcc", "avr"),
+        *((name, "") for name in ("gcc-12", "clang++-22", "musl-gcc", "c99-gcc", "playout-cc")),
+    ],
+)
+def test_the_target_in_a_compilers_name(compiler, target):
+    assert target_of(compiler) == target
 
 
 def test_a_source_that_fails_or_hangs_is_named_and_the_others_go_on(cli, sources):

@@ -15,9 +15,10 @@ from playout.core.vectors import get_vector, set_vector
 from playout.domains import inline
 from playout.domains.inline.compiler.clang import BLOCKS, DEFAULT, echo
 from playout.domains.inline.environment import InliningEnv
-from playout.domains.inline.modules import CompilePool, Corpus, Unit, bitcode_path
+from playout.domains.inline.modules import Corpus, bitcode_path
 from playout.domains.inline.network import EXPORT, Network, encode
 from playout.domains.inline.policy import DESIGNS, AggregatedExamples, Imitation, InlinePolicy, SizeObjective
+from playout.domains.inline.units import Advised, CompilePool, Unit
 from tests.domains.inline.helpers import STORED, call, text_of
 from tests.toys import learn
 
@@ -128,7 +129,7 @@ def test_the_reference_network_clones_clang_19_with_its_true_block_counts(source
     assert network.quantiles[network.features.index(BLOCKS)].max() > 1
     corpus = Corpus.open(Path("corpus"))
     unit = Unit(corpus.bitcode(corpus.modules[0]), ["-Oz"], "19", 60)
-    assert unit.object(network, with_default=False) == unit.object(echo)
+    assert unit.compile(Advised(network, with_default=False))[0] == unit.compile(Advised(echo))[0]
 
 
 def test_eval_names_each_metric_and_agrees_with_a_real_build(cli, corpus, sources, launcher, monkeypatch):

@@ -38,7 +38,9 @@ class LinkTuner:
                 "a link needs this machine's libraries, so it takes --workers but not --scheduler"
             )
         if config.code_weight != TuneConfig.code_weight:
-            raise InputError("code_weight is for a corpus with no link; with one, the linked text is minimised")
+            raise InputError(
+                "code_weight is for a corpus with no link; with one, the linked text is minimised"
+            )
         self.config, self.corpus, self.out = config, corpus, out
         self.network = Network.load(config.policy, corpus.modules[0].flags)
         self.builder = Builder(corpus, program, config.timeout)
