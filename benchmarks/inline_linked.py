@@ -1,4 +1,4 @@
-"""Tune programs by their own links, beside the best that plain clang does, and build with the exported launcher.
+"""Tune programs by their own links, beside the best of plain clang, and build with the exported launcher.
 
 python benchmarks/inline_linked.py [PROGRAM ...] [--minutes 10]
 """

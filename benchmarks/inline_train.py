@@ -1,4 +1,4 @@
-"""Train a policy as the shipped ones were: for programs with unwind tables, or with --firmware for those without.
+"""Train a policy as the shipped ones were: for code with unwind tables, or with --firmware without.
 
 With --ship, it becomes the one in the package.
 """

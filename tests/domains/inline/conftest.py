@@ -12,7 +12,7 @@ from playout.domains import inline
 
 @pytest.fixture(autouse=True, scope="session")
 def _compilers():
-    for name in ("clang-22", "clang-19"):
+    for name in ("clang-22", "clang-19", "ld.lld-22", "ccache", "sccache"):
         if not shutil.which(name):
             (pytest.fail if os.environ.get("PLAYOUT_REQUIRE_CLANG") else pytest.skip)(
                 f"{name} is not installed"
@@ -20,8 +20,9 @@ def _compilers():
 
 
 @pytest.fixture(autouse=True)
-def _no_settings(monkeypatch):
-    for name in ("CLANG", "POLICY", "VERBOSE", "TIMEOUT"):
+def _no_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    for name in ("CLANG", "LOG", "POLICY", "VERBOSE", "TIMEOUT"):
         monkeypatch.delenv(f"PLAYOUT_{name}", raising=False)
 
 

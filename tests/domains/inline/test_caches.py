@@ -7,6 +7,7 @@ import shutil
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from playout.domains.inline.network import SHIPPED, Network
@@ -37,7 +38,7 @@ def hits(cache):
 def test_a_cache_stores_the_policys_object_and_misses_for_another_policy(launcher, sources, cache, outside):
     network = Network.load()
     weight, bias = network.layers[-1]
-    never = (*network.layers[:-1], (weight, bias + [1000, 0]))
+    never = (*network.layers[:-1], (weight, bias + np.array([1000, 0], bias.dtype)))
     Path("never").write_bytes(Network(network.features, network.quantiles, never, network.prior).to_bytes())
     shutil.copy(SHIPPED, "policy")
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from playout import InputError
 from playout.domains.inline.compiler import clang as channel
+from playout.domains.inline.compiler.calls import ask_by_name, in_turn
 from playout.domains.inline.compiler.clang import (
     BLOCKS,
     DEFAULT,
@@ -22,6 +23,7 @@ from playout.domains.inline.compiler.clang import (
 )
 from playout.domains.inline.compiler.elf import Elf
 from playout.domains.inline.compiler.flags import back_end, is_clang, parse, words
+from playout.domains.inline.compiler.objects import joined, members, read_object
 from playout.domains.inline.compiler.process import CompileError, run
 from tests.domains.inline.helpers import alive, call, fake_clang, pid_in, text_of, wait_until
 
@@ -37,6 +39,23 @@ def test_echoing_clang_gives_its_own_object_and_other_answers_do_not(compiler, l
     clang.advise([*arguments, "never.o"], replay([]), 60)
     assert True in answers
     assert Path("echo.o").read_bytes() == Path("plain.o").read_bytes() != Path("never.o").read_bytes()
+
+
+def test_asking_by_name_names_every_call_and_changes_neither_features_nor_object(sources):
+    clang, arguments = probe("clang-22"), ["-Oz", "-c", str(sources[0]), "-o"]
+    own = clang.advise([*arguments, "own.o"], echo, 60)
+    named, calls = ask_by_name(clang, [*arguments, "named.o"], in_turn(own.answers), 60, folder=".")
+    assert Path("named.o").read_bytes() == Path("own.o").read_bytes()
+    assert ("_Z5part1i", "_Z6banneri") in calls
+    assert len(calls) == len(own.answers)
+    assert all(map(all, calls))
+    differing = {
+        name
+        for ours, theirs in zip(named.questions, own.questions, strict=True)
+        for name, one, other in zip(own.names, ours, theirs, strict=True)
+        if one != other
+    }
+    assert differing == {DEFAULT}
 
 
 def test_the_probe_finds_the_fault_of_clang_19_whatever_it_is_called(sources):
@@ -149,6 +168,60 @@ def test_sizes_are_those_that_size_prints_and_the_parts_add_up(target, sources):
     functions = sum(part.code > 0 for part in parts.values())
     common = elf.size().text - (sum(part.text for part in parts.values()) - 8 * functions)
     assert 0 < common <= 32, "only the unwind table's common entry belongs to no function"
+
+
+@pytest.mark.parametrize("target", ["x86_64-linux-gnu", "thumbv7em-none-eabi", "wasm32"])
+def test_a_linked_function_costs_what_the_file_loses_without_it(target):
+    Path("a.c").write_text(
+        "int f(int x) { return x * x + 3; }\nint g(int x) { return f(x) * f(x + 99) / x; }"
+    )
+    keep = "-Wl,--export=" if target == "wasm32" else "-Wl,--undefined="
+    line = ["clang-22", f"--target={target}", "-Oz", "-fno-inline", "-ffunction-sections", "a.c", "-nostdlib"]
+    line += ["-static", "-fuse-ld=lld", "-Wl,--gc-sections,--entry=f"]
+    run([*line, "-o", "one"], 60)
+    run([*line, f"{keep}g", "-o", "two"], 60)
+    one, two = (read_object(Path(name).read_bytes()) for name in ("one", "two"))
+    assert [each.names for each in one.functions()] == [["f"]]
+    [added] = [each for each in two.functions() if each.names == ["g"]]
+    assert added.code == pytest.approx(two.size().code - one.size().code, abs=1)
+    assert added.text == pytest.approx(two.size().text - one.size().text, abs=8)
+
+
+def test_the_parts_of_a_webassembly_object_add_up_to_its_code(sources):
+    run(["clang-22", "--target=wasm32", "-Oz", "-c", str(sources[0]), "-o", "a.o"], 60)
+    found = read_object(Path("a.o").read_bytes())
+    parts = found.parts()
+    assert (parts["_Z6banneri"].shared, parts["_Z5part1i"].shared) == (True, False)
+    lengths = sum(1 + (part.code > 127) for part in parts.values())
+    assert found.size().code == 1 + lengths + sum(part.code for part in parts.values())
+
+
+@pytest.mark.parametrize("options", ["rc", "rcT"], ids=["whole", "thin"])
+def test_archives_are_read_and_written_as_ar_does(options):
+    objects = [("a.o", b"odd"), ("a name of more than sixteen letters.o", b"even")]
+    for name, data in objects:
+        Path(name).write_bytes(data)
+    call("ar", options, "theirs.a", *dict(objects))
+    assert members(Path("theirs.a")) == objects
+    Path("ours.a").write_bytes(joined(objects))
+    assert [(name, call("ar", "p", "ours.a", name).stdout.encode()) for name, _ in objects] == objects
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "-fno-exceptions",
+        "-fno-exceptions -fno-asynchronous-unwind-tables",
+        "--target=wasm32 -fno-exceptions",
+        "--target=thumbv7em-none-eabi -fno-exceptions",
+        "--target=aarch64-linux-gnu -fno-exceptions",
+    ],
+)
+def test_firmware_is_code_that_has_no_unwind_tables(flags):
+    Path("a.cc").write_text("void g(); int f() { g(); return 1; }")
+    run(["clang-22", "-Oz", *flags.split(), "-c", "a.cc"], 60)
+    assert parse(flags.split()).is_firmware == (b".eh_frame" not in Path("a.o").read_bytes())
 
 
 @pytest.mark.parametrize(

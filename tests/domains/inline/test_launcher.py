@@ -82,8 +82,7 @@ def test_a_limit_on_stack_frames_holds_for_the_policys_object(launcher, sources)
     ("line", "reason"),
     [
         (["clang-22", "-O2"], "the level is -O2"),
-        (["clang-22", "-Oz", "--target=wasm32"], "not ELF"),
-        (["clang-22", "-Oz", "-flto"], "-flto"),
+        (["clang-22", "-Oz", "--target=arm64-apple-macos"], "neither ELF nor WebAssembly"),
         (["g++", "-Os"], "g++ is not clang"),
     ],
 )

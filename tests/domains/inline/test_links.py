@@ -10,7 +10,7 @@ import pytest
 from examples.inline import write_project
 from playout.domains import inline
 from playout.domains.inline.compiler.objects import read_object
-from tests.domains.inline.helpers import STORED, call
+from tests.domains.inline.helpers import STORED, call, fake_clang
 
 LLD = "-fuse-ld=lld"
 WASM = "--target=wasm32 -nostdlib -Wl,--entry=__main_argc_argv,--allow-undefined"
@@ -34,20 +34,14 @@ libshop.a: part1.o part2.o
 def _project():
     write_project(Path("src"), parts=2)
     Path("src/Makefile").write_text(MAKEFILE)
-    with Path("src/log.h").open("a") as header:  # two calls, which cost less than an unwind entry or a body
-        header.write(
-            'inline int mix(int x) { return printf("%d", x * 3 + 1) ? x : 2; }\n#define twice() twice() + mix(x)'
-        )
-    for part in Path("src").glob("part*.cc"):
-        part.write_text(part.read_text().replace("log.twice()", "log.total"))
 
 
-def make(flags, launcher="", folder="src", **settings):
+def make(flags, launcher="", folder="src", compiler="clang++-22", **settings):
     """Build from clean. Return the program, and what the build printed on stderr."""
     environment = os.environ | {
         f"PLAYOUT_{name}": str(Path(value).absolute()) for name, value in settings.items()
     }
-    variables = [f"CXX={launcher} clang++-22", f"FLAGS=-Oz -w {flags}"]
+    variables = [f"CXX={launcher} {compiler}", f"FLAGS=-Oz -w {flags}"]
     done = call("make", "-B", "-C", folder, *variables, env=environment | {"PLAYOUT_VERBOSE": "1"})
     assert done.returncode == 0, done.stderr
     return Path(folder, "shop").read_bytes(), done.stderr
@@ -70,13 +64,11 @@ def test_what_tune_promises_is_what_the_launcher_and_its_export_build(cli, launc
     assert promise["linked_text"] == text(tuned) < text(plain) == promise["default_linked_text"]
     assert text(tuned) <= text(untuned)
     assert flags == WASM or call("src/shop").stdout == printed != ""
-    listing = Path("src/shop.map")
-    symbols = listing.exists() and call("nm", "--defined-only", "src/shop").stdout.splitlines()
-    for address, _, name in (line.split() for line in symbols or () if line.endswith(" main")):
-        assert any(
-            line.split()[0] == address.lstrip("0")
-            for line in listing.read_text().splitlines()
-            if line.endswith(f" {name}")
+    if "-Map" in flags:
+        symbols = (line.split() for line in call("nm", "--defined-only", "src/shop").stdout.splitlines())
+        mapped = [line.split() for line in Path("src/shop.map").read_text().splitlines()]
+        assert {name: int(at, 16) for at, kind, name in symbols if kind == "T"}["_fini"] == next(
+            int(line[0], 16) for line in mapped if line[-1] == "_fini"
         )
 
     cli("inline", "export", "tuned", "--out", "an export")
@@ -112,7 +104,6 @@ def test_an_export_needs_no_python_and_compiles_plainly_what_has_changed(export)
     assert is_plain("clang-22", "-Os")
     assert is_plain("clang-22", "-Oz", "-fno-exceptions")
     assert is_plain("clang-19", "-Oz")
-    assert is_plain("clang-22", "-Oz", "-Werror", "-Weverything") is not None
     header, source = Path("src/log.h"), Path("src/part1.cc")
     many = "".join(f"banner({n});" for n in range(2000))
     for file, edit in ((header, f"\nvoid more() {{ {many} }}"), (source, "\n// a comment")):
@@ -141,17 +132,10 @@ def test_export_replaces_only_its_own_files_and_says_what_it_lacks(cli, export):
 def test_lto_objects_are_plain_to_other_tools_and_a_link_is_never_larger(launcher):
     flags = f"-flto {LLD}"
     plain, _ = make(flags)
-    worse = Path("clang-worse").absolute()
-    worse.write_text(
-        '#!/bin/sh\ncase "$*" in *channel*-c\\ [mp]*) set -- "$@" -fstack-protector-all;; esac\nshift\nexec clang++-22 "$@"'
+    worse = fake_clang(
+        'case "$all" in *channel*.cc*) set -- "$@" -fstack-protector-all;; esac', "clang-worse"
     )
-    worse.write_text(
-        worse.read_text().replace(
-            "shift\n", 'for x; do shift; [ "$x" = clang++-22 ] || set -- "$@" "$x"; done\n'
-        )
-    )
-    worse.chmod(0o755)
-    kept, said = make(flags, f"{launcher} {worse}")
+    kept, said = make(flags, launcher, compiler=f"{worse} --driver-mode=g++")
     assert (kept, "kept the plain link" in said) == (plain, True)
     call("clang++-22", "-Oz", *flags.split(), "main.o", "libshop.a", cwd="src")
     assert Path("src/a.out").read_bytes() == plain

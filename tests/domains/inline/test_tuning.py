@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from playout.domains import inline
 from playout.domains.inline import decisions
-from playout.domains.inline.compiler.clang import echo, replay
-from playout.domains.inline.modules import Corpus, Unit, bitcode_path
-from playout.domains.inline.moves import CostModel, Variation, attribute, independent, moves
+from playout.domains.inline.compiler.clang import replay
+from playout.domains.inline.modules import Corpus, bitcode_path
+from playout.domains.inline.moves import CostModel, attribute, independent, moves
+from playout.domains.inline.units import Advised, Unit
 from tests.domains.inline.helpers import STORED, call, text_of
 from tests.forked import Forked, at_change
 
@@ -36,14 +37,14 @@ def test_moves_made_together_are_charged_what_each_costs_alone(sources):
     Path("three.cc").write_text(sources[0].with_name("log.h").read_text() + parts)
     inline.corpus("three.cc", out="three", clang="clang-22")
     unit = unit_of("three")
-    before = unit.trace(echo)
+    before = unit.named(unit.default_trace())
     assert ("_Z5part1i", "_Z6banneri") in before.calls
-    assert np.array_equal(unit.trace(Variation(before, [], replay([]))).answers, before.answers)
+    assert np.array_equal(unit.vary(before, []).answers, before.answers)
     made = independent(before, [move for move in moves(before, by_caller=False) if "add" in move.callee])
-    effects = list(attribute(before, unit.trace(Variation(before, made, echo)), made, TEXT))
+    effects = list(attribute(before, unit.vary(before, made), made, TEXT))
     assert len(effects) == len(made) == 3
     for effect in effects:
-        alone = unit.trace(Variation(before, effect.moves, echo))
+        alone = unit.vary(before, effect.moves)
         assert effect.gain == pytest.approx(TEXT.total(before.parts) - TEXT.total(alone.parts), abs=4)
         assert abs(effect.gain) > 8
 
@@ -56,9 +57,24 @@ def test_tuning_finds_the_best_of_all_answers():
     )
     table = inline.corpus("a.cc", out="corpus", clang="clang-22")
     unit = unit_of("corpus")
-    sizes = [unit.trace(replay(each), named=False).size.text for each in itertools.product([0, 1], repeat=3)]
+    sizes = [unit.trace(Advised(replay(each))).size.text for each in itertools.product([0, 1], repeat=3)]
     assert table["decisions"].to_list() == [3]
     assert inline.tune("corpus", out="tuned", code_weight=0)["text"][0] == min(sizes) < table["text"][0]
+
+
+def test_tuning_inlines_all_the_calls_to_a_function_when_no_single_one_would_gain():
+    Path("a.c").write_text(
+        "void out(int, int, int);\nstatic void say(int x) { out(x, x, 1); out(0, 0, 0); }\n"
+        + "".join(f"int f{n}(int x) {{ say(x); return {n}; }}\n" for n in range(2))
+    )
+    inline.corpus("a.c", out="corpus", clang="clang-22")
+    unit = unit_of("corpus")
+    none, one, other, both = (
+        unit.trace(Advised(replay(each))).size.text for each in itertools.product([0, 1], repeat=2)
+    )
+    assert unit.default_trace().answers.tolist() == [False, False]
+    assert both < none < min(one, other)
+    assert inline.tune("corpus", out="tuned", code_weight=0)["text"][0] == both
 
 
 def test_decisions_follow_the_content_and_not_the_path_or_the_workers(cli, corpus, sources, launcher):

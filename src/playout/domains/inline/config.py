@@ -64,7 +64,7 @@ class _OnCorpus:
     corpus: Annotated[Positional[Path], arg(metavar="CORPUS")]
     """A folder from `playout inline corpus`."""
     code_weight: NonNegative = 1.0
-    """What is minimised is linked text, plus this much of the machine code in it. A tune with a link has none."""
+    """Minimise linked text plus this much of its machine code. A corpus with a link counts only text."""
     timeout: Positive = TIMEOUT
     """Seconds after which a compile counts as hung."""
 

@@ -53,7 +53,7 @@ class Recorded:
 class Tuned:
     """The advisor that looks a module up in the folder that `tune` wrote.
 
-    Of modules that are asked the same, it follows the one whose source has the key `source`, or else the first.
+    Of modules that are asked the same, it follows the one with the key `source`, or else the first.
     """
 
     def __init__(self, path: Path, fallback: Advisor, source: str = "") -> None:

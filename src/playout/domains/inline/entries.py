@@ -113,7 +113,7 @@ def _entries(record: Any, home: Path, flags: Sequence[str], linked: bool) -> Ite
 
 
 def _arguments(compiler: str, command: Command, source: Source, linked: bool) -> list[str]:
-    """One clang serves all entries, so it is told what the compiler's name says: its language and its target."""
+    """One clang serves all entries, so it is told the language and the target in the compiler's name."""
     mode = "g++" if "++" in Path(compiler).name else "gcc"
     target = "" if command.target else target_of(compiler)
     cross = [f"--target={target}", *_headers(compiler, target, command)] if target else []

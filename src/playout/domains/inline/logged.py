@@ -45,8 +45,9 @@ class LoggedBuild:
                 self.made[id(entry)] = found
         if not self.entries:
             raise InputError(
-                f"{path} has no compile by clang at -Oz or -Os whose object is an input of {self.link.output}. "
-                "Build from clean, with playout-cc before both the compiler and the linker, and keep the objects."
+                f"{path} has no compile by clang at -Oz or -Os whose object is an input of "
+                f"{self.link.output}. Build from clean, with playout-cc before both the compiler and the "
+                "linker, and keep the objects."
             )
 
     def store(self, compiled: Sequence[tuple[Entry, Module]], clang: Clang, out: Path) -> Program | None:

@@ -26,7 +26,7 @@ def named_paths() -> list[Path]:
 
 
 class Advice:
-    """As an advisor, it is the policy for code with these `flags`. NumPy is imported only once it is asked."""
+    """As an advisor, it is the policy for code with these `flags`. NumPy is imported once it is asked."""
 
     def __init__(self, flags: Sequence[str]) -> None:
         self.flags, self.policy, self.tuned = flags, None, None

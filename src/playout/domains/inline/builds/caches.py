@@ -1,4 +1,4 @@
-"""ccache and sccache. They must store the object that the launcher keeps, and miss once the policy changes."""
+"""ccache and sccache. They must store the object that the launcher keeps, and miss for a new policy."""
 
 import hashlib
 import os
@@ -31,7 +31,7 @@ def cache_above() -> Path | None:
 
 
 def stand_in(compiler: str) -> str:
-    """A compiler for the cache to run, which is the launcher in front of `compiler`. It changes with the policy."""
+    """A compiler for the cache to run: the launcher in front of `compiler`. It changes with the policy."""
     found = Path(shutil.which(compiler) or compiler).absolute()
     launcher = shlex.join([str(Path(sys.argv[0]).absolute()), str(found)])
     script = f'#!/bin/sh\n# {_stamp(found)}\n{_INSIDE}=1 exec {launcher} "$@"\n'

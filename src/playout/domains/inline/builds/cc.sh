@@ -88,7 +88,8 @@ for answers in "$here/answers/${key%????????????????????????????????  -}"-*; do
     scratch=$(mktemp -d) || break
     trap 'rm -rf "$scratch"' EXIT
     trap 'exit 130' HUP INT TERM
-    ln -s /dev/stdin "$scratch/channel.in" && ln -s /dev/fd/3 "$scratch/channel.out" || break
+    ln -s /dev/stdin "$scratch/channel.in" || break
+    ln -s /dev/fd/3 "$scratch/channel.out" || break
   fi
   replay "$@" && { say "${source:-$output}: replayed"; exit 0; }
   reason="its code has changed since it was tuned"

@@ -34,7 +34,7 @@ def save_replays(tuned: Path, replays: Iterable[Replay]) -> None:
 
 
 def export(tuned: Path, out: Path) -> int:
-    """Write `out`/cc and `out`/answers, in place of an earlier export's. Return how many commands they serve."""
+    """Write `out`/cc and `out`/answers, over an earlier export's. Return how many commands they serve."""
     replays = _load(tuned)
     script, folder = out / "cc", out / "answers"
     ours = script.is_file() and b"playout inline export" in script.read_bytes()

@@ -37,9 +37,8 @@ def append(line: Sequence[str], source: str, output: Path, outcome: Outcome) -> 
     if path := os.environ.get("PLAYOUT_LOG"):
         fields = {"directory": str(Path.cwd()), "file": source, "arguments": line, "output": str(output)}
         fields |= outcome._asdict()
-        with Path(path).open(
-            "ab", buffering=0
-        ) as file:  # one write, so that a parallel build's lines do not mix
+        # One write, so that a parallel build's lines do not mix.
+        with Path(path).open("ab", buffering=0) as file:
             file.write(json.dumps({"format": FORMATS["build-log"], **fields}).encode() + b"\n")
 
 

@@ -56,7 +56,7 @@ class Link(NamedTuple):
         return bool(re.search(r'(?m)^ "[^"]*(?:lld|wasm-ld)[^"/]*"', jobs))
 
     def inputs(self) -> Iterator[tuple[int, Path, list[Member]]]:
-        """Each flag that stands for an object or an archive: its place, the file as named, and its objects."""
+        """Each flag that names an object or an archive: its place, the file as named, and its objects."""
         folders = ["".join(flag)[2:] for flag in self.flags if flag[0].startswith("-L")]
         kinds = (".a",) if ("-static",) in self.flags else (".so", ".a")
         for place, flag in enumerate(self.flags):

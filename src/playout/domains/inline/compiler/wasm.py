@@ -69,7 +69,7 @@ class Wasm:
         return [Function(names[index], size + 2, size) for index, size in self._bodies([*names]).items()]
 
     def _bodies(self, indices: list[int]) -> dict[int, int]:
-        """The bytes of each function, less two for its type and length. Imported ones have the first indices."""
+        """The bytes of each function, less two for its type and length. Imports have the first indices."""
         code = _Reader(self.sections.get(_CODE, b"\0"))
         sizes = [len(code.block()) for _ in range(code.number())]
         return dict(enumerate(sizes, max(indices, default=0) + 1 - len(sizes)))

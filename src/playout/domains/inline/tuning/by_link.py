@@ -1,4 +1,4 @@
-"""Tuning a corpus that has a link: a move reaches every module and the link, and the linked file judges it."""
+"""Tuning a corpus that has a link: a move reaches every stage, and the linked file judges it."""
 
 import math
 import time
