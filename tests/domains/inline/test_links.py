@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -34,6 +35,10 @@ libshop.a: part1.o part2.o
 def _project():
     write_project(Path("src"), parts=2)
     Path("src/Makefile").write_text(MAKEFILE)
+    with Path("src/log.h").open("a") as header:  # clang keeps this, though two copies would be smaller
+        header.write('inline void say(int x) { printf("%d", x); printf("%d %d", 0, 0); }')
+    for part in Path("src").glob("part*.cc"):
+        part.write_text(part.read_text().replace("banner(x);", "banner(x); say(x);"))
 
 
 def make(flags, launcher="", folder="src", compiler="clang++-22", **settings):
@@ -64,12 +69,10 @@ def test_what_tune_promises_is_what_the_launcher_and_its_export_build(cli, launc
     assert promise["linked_text"] == text(tuned) < text(plain) == promise["default_linked_text"]
     assert text(tuned) <= text(untuned)
     assert flags == WASM or call("src/shop").stdout == printed != ""
-    if "-Map" in flags:
-        symbols = (line.split() for line in call("nm", "--defined-only", "src/shop").stdout.splitlines())
-        mapped = [line.split() for line in Path("src/shop.map").read_text().splitlines()]
-        assert {name: int(at, 16) for at, kind, name in symbols if kind == "T"}["_fini"] == next(
-            int(line[0], 16) for line in mapped if line[-1] == "_fini"
-        )
+    if "-Map" in flags:  # _fini comes after the code, so it moves with it
+        listings = call("nm", "src/shop").stdout, Path("src/shop.map").read_text()
+        found, mapped = (re.search(r"(?m)^[ 0]*(\w+) .* _fini$", each)[1] for each in listings)
+        assert found == mapped
 
     cli("inline", "export", "tuned", "--out", "an export")
     shutil.copytree("src", "elsewhere")
@@ -164,7 +167,7 @@ def test_a_log_with_several_links_and_a_corpus_from_elsewhere(cli, launcher, mon
     assert [row["module"] for row in made["modules"]] == ["part1.cc"]
     cli("inline", "corpus", "log", "--program", "shop", "--out", "theirs")
     manifest = Path("theirs/corpus.json")
-    manifest.write_text(manifest.read_text().replace('"-w"', '"-Wl,-z,now"'))
+    manifest.write_text(manifest.read_text().replace('"-w"', '"-g"'))
     assert "add --trust-code" in cli("inline", "tune", "theirs", status=2).err
     assert "what a rebuild will give" in cli("inline", "tune", "theirs", "--rounds", 0, "--trust-code").out
     make("", launcher)

@@ -54,7 +54,7 @@ def make_corpus(config: CorpusConfig, out: Path, show_progress: bool = False) ->
             corpus.copy_bitcode(out)
             modules += [replace(each, project=config.project or each.project) for each in corpus.modules]
         if modules:
-            program = build and build.store(made, clang, out)
+            program = build.store(made, clang, out) if build else None
             corpus = Corpus(out, clang.version, _split(_distinct(modules), config), program)
             corpus.save()
         shutil.rmtree(out / _UNFINISHED)

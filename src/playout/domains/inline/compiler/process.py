@@ -100,9 +100,9 @@ def run(
     text = printed.decode(errors="replace")
     if status:
         _check_room(status, text)
-        lines = text.strip().splitlines()
+        causes = re.findall(r"(?m)^.*(?:error: |undefined reference|ld: (?!warning|.*in function)).*", text)
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-        raise CompileError(next((line for line in lines if "error: " in line), f"{command[0]} {ending}"))
+        raise CompileError(causes[0] if causes else f"{command[0]} {ending}")
     return text
 
 
