@@ -16,8 +16,11 @@ from _inline_programs import FIRMWARE, target_flags
 from playout.domains import inline
 from playout.domains.inline.network import EXPORT, SHIPPED, SHIPPED_FOR_FIRMWARE
 
-_PORTABLE = ("double-conversion", "fmt", "lua", "pugixml", "snappy")
-_BY_TARGET = {"x86-64": ("leveldb", "lua", "re2"), "Cortex-M4": _PORTABLE, "wasm": _PORTABLE}
+_BY_TARGET = {
+    "x86-64": ("benchmark", "gflags", "leveldb", "re2"),
+    "Cortex-M4": ("double-conversion", "fmt", "hunspell", "lua", "pugixml", "snappy"),
+    "wasm": ("double-conversion", "flatbuffers", "fmt", "pugixml", "snappy"),
+}
 
 
 def firmware_corpora() -> list[Path]:
@@ -48,7 +51,7 @@ if __name__ == "__main__":
     shutil.rmtree(run, ignore_errors=True)
     began = time.perf_counter()
     flags = ["--out", run, "--workers", str(WORKERS), "--seed", arguments.seed]
-    flags += ["--search-steps", "20", "--steps", "1"] * arguments.firmware
+    flags += ["--search-steps", "30", "--steps", "1"] * arguments.firmware
     subprocess.run([*PLAYOUT, "inline", "train", merged, *flags], check=True)
     print(f"Training took {(time.perf_counter() - began) / 60:.1f} minutes on {WORKERS} workers (target 30)")
     if arguments.ship:

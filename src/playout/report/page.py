@@ -71,7 +71,8 @@ def heading(title: str, about: Iterable[str]) -> Element:
 
 
 def contents(record: Record) -> Content:
-    drawn, figures = gallery(record), {name: plain(x) for name, x in record.figures.items()}
+    drawn, withheld = gallery(record), record.verdict.withheld if record.verdict else ()
+    figures = {name: plain(x) for name, x in record.figures.items() if name not in withheld}
     return [
         _verdict(record.verdict) if record.verdict else None,
         notice(record),
@@ -105,7 +106,7 @@ def scope(verdict: Verdict) -> str:
 def conclusion(verdict: Verdict) -> tuple[str, str]:
     """What may be said of the gain, and the class that colours it."""
     if verdict.baseline is None:
-        return "No baseline was measured", "unsure"
+        return "No gain can be shown" if verdict.withheld else "No baseline was measured", "unsure"
     if verdict.gain is None or verdict.gain.interval is None:
         return "Not tested against the baseline", "unsure"
     low, high = verdict.gain.interval

@@ -117,6 +117,8 @@ class Verdict:
     others: tuple[Estimate, ...] = ()
     """More to compare with, such as the optimum."""
     notes: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+    """Figures of the result that a page leaves out, since they would pass for a gain."""
 
     def on(self, split: Split) -> "Verdict":
         """The best of many scores is partly luck, so cases that chose the weights give no estimate."""

@@ -57,6 +57,10 @@ def test_a_hidden_signal_shows_no_lift_and_with_the_score_the_best_order_is_kept
     assert "No lift can be shown" in said
     assert "--score-column" in said
     assert "by the judge" not in said
+    found, page = (Path("runs/slate-1", name).read_text() for name in ("run.json", "report.html"))
+    result = json.loads(found)["result"]
+    assert f"No gain can be shown: clicks a list, as logged {result['logged']:.4g}." in said
+    assert ("<dt>logged</dt>" in page, "<dt>lift</dt>" in page) == (True, False)
     run = playout.train(
         slate.SlateConfig(log=Path("log.csv"), score_column="ranker_score", fit_steps=40), "run"
     )

@@ -33,6 +33,7 @@ _OFF_POLICY = {
 }
 
 _CLAIMS = {"evaluator_claim": "evaluator", "simulator_claim": "simulator"}
+_GUESSES = ("mean_return", "baseline", "lift", "lift_low", "lift_high", "judge", *_CLAIMS)
 _PAIRED = "The difference is taken list by list, so its interval can be narrower than the result's."
 _BASES = {
     "shuffling": "Nothing in the log predicts its order, which is therefore taken to be random. "
@@ -129,22 +130,39 @@ def _notes(found: Mapping[str, float], words: Words) -> Iterator[str]:
 
 
 def verdict(result: Evaluation, words: Words) -> Verdict:
-    found = result.metrics
-    source = f"These are estimates, by {_source(found)}. {_PAIRED}"
+    found, measure, cases = result.metrics, f"{words.unit} a list", counted(result.episodes, "list")
+    if _confounded(found):
+        known = "logged" in found
+        return Verdict(
+            measure=f"{measure}, {'as logged' if known else 'at a guess'}",
+            cases=cases,
+            result=Estimate("logged", found["logged"])
+            if known
+            else Estimate("re-ranked", result.mean_return),
+            doubt=doubt(found),
+            notes=tuple(_notes(found, words)),
+            withheld=_GUESSES,
+        )
     return Verdict(
-        measure=f"{words.unit} a list",
-        cases=counted(result.episodes, "list"),
-        result=Estimate("re-ranked", result.mean_return, None if _confounded(found) else result.ci95),
-        baseline=None if _confounded(found) else Estimate(words.baseline(found), found["baseline"]),
+        measure=measure,
+        cases=cases,
+        result=Estimate("re-ranked", result.mean_return, result.ci95),
+        baseline=Estimate(words.baseline(found), found["baseline"]),
         gain=None if doubt(found) else estimate_in(found, "lift"),
         doubt=doubt(found),
-        notes=("The figure is the judge's guess." if _confounded(found) else source, *_notes(found, words)),
+        notes=(f"These are estimates, by {_source(found)}. {_PAIRED}", *_notes(found, words)),
     )
 
 
 def pictures(result: Evaluation, words: Words, borrows: bool, examples: list[str]) -> list[Picture]:
     """If training `borrows`, its lists have more candidates than the real ones."""
     found, unit, name = result.metrics, words.unit, words.baseline(result.metrics)
+    listing = Listing("Re-ranked lists", "", examples)
+    if _confounded(found):
+        caption = (
+            "How well the click model predicts the validation lists. That says nothing of another order."
+        )
+        return [Curves("Log-likelihood of the clicks", caption, {"": "dev/log_likelihood"}), listing]
     bars = [Estimate(f"claimed by the {model}", found[key]) for key, model in _CLAIMS.items() if key in found]
     if found.get("off_policy"):
         bars.append(Estimate("judged", found["judge"]))
@@ -162,7 +180,6 @@ def pictures(result: Evaluation, words: Words, borrows: bool, examples: list[str
             "On dev lists, with their real candidates. A claim is the word of the model that chose the lists"
         )
         caption += ", before they are held to the given order." if "keeps_order" in found else "."
-        caption += " Here it is no evidence of a lift." * _confounded(found)
         curves = Curves(f"During training, {unit} a list", caption, lines)
     else:
         lines = {"dev": "dev/return", "training": "train/return"}
@@ -171,12 +188,7 @@ def pictures(result: Evaluation, words: Words, borrows: bool, examples: list[str
             " These lists also have borrowed candidates, so they earn more than the result's." * borrows
         )
         curves = Curves(f"The online loop, {unit} a list", caption, lines)
-    compared = (
-        []
-        if _confounded(found)
-        else [Bars(f"On the test lists, {unit} a list", "", bars, references=tuple(given))]
-    )
-    return [curves, *compared, Listing("Re-ranked lists", "", examples)]
+    return [curves, Bars(f"On the test lists, {unit} a list", "", bars, references=tuple(given)), listing]
 
 
 def _source(found: Mapping[str, float]) -> str:
