@@ -57,6 +57,19 @@ def data(shop, read):
     return read(name="log.parquet")
 
 
+def test_predictions_allow_for_the_noise_that_the_hidden_layer_was_trained_with(data):
+    model, lists = random_planner(data.schema).model, data.part("train").logged()
+    model.heads.data[0] = -0.1
+    model.items.numbers.log_spread.data.fill_(-0.4)
+    with seeded_globals(0):
+        drawn = torch.stack([model.train().appeal(lists).mean() for _ in range(50)]).mean()
+    before = model.eval().appeal(lists).mean()
+    model.calibrate(lists, float(lists.clicks.sum()))
+    model.lean(torch.ones(1))
+    model.tilt.zero_()
+    assert abs(model.appeal(lists).mean() - drawn) < abs(before - drawn) / 3
+
+
 def test_a_wide_beam_finds_the_best_of_all_lists(data):
     planner = random_planner(data.schema, 2000)
     planner.model.pairs.mean.data.view(len(pairs.LAGS), -1)[3:] = (

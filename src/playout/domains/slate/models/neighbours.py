@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from playout.core.backend import seeded_globals
 from playout.core.batch import take, to_device
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.slate.data.requests import Lists, Pool, Requests, Side, lookup
@@ -28,6 +30,7 @@ _CROSSED = 10_000  # the most pairs of a user's number and an item's that have a
 _PACE, _ANYWHERE = 4.0, 0.3
 _LINEAR = 0.5  # the slope of a soft sign on the difference that it is taken of
 _MANY = 64  # numbers, beyond which their curves share one prior
+_DRAWS = 16  # of the weights, to measure the noise in the hidden layer
 _SHARP = 3.0  # logits between neighbours in a plan, so that a sample strays a little from it
 _SIMPLE, _EARLY = 0.3, 0.25  # shares of training: see `cross_entropy` and `prior_loss`
 
@@ -83,6 +86,7 @@ class NeighbourModel(ResponseModel):
     """Most weights have Gaussian posteriors, as in `encoder.py`. Only training draws from them."""
 
     tilt: Tensor
+    blur: Tensor
 
     def __init__(self, schema: Schema, width: int) -> None:
         super().__init__(torch.tensor([0, schema.top]), schema.top)
@@ -106,9 +110,28 @@ class NeighbourModel(ResponseModel):
         self.stop, self.shift = nn.Parameter(torch.tensor(-2 / _PACE)), _table([len(rates)], 0.05, 2)
         self.first_order = (1 - 2 * float(rates.mean())) / 2
         self.register_buffer("tilt", torch.tensor(0.0))
+        self.register_buffer("blur", torch.tensor(0.0))
+        self.noise = 0.0
+
+    @torch.no_grad()
+    def calibrate(self, lists: Lists, total: float) -> None:
+        """Training has fitted a hidden unit as E|x + ε|, which is a little below √(x² + (E|ε|)²)."""
+
+        def hidden() -> Tensor:
+            w, rows = self.weights(), lists.rows[lists.valid].to(self.level.device)
+            item, user = self._sides(w, lists.pool, rows)
+            return (item + user)[:, 1:]
+
+        means = hidden()
+        with seeded_globals(0):
+            self.train()
+            self.noise = fmean((hidden() - means).abs().mean().item() for _ in range(_DRAWS))
+            self.eval()
+        super().calibrate(lists, total)
 
     def lean(self, shares: Tensor) -> None:
         self.tilt.fill_(float(shares) * self.first_order)
+        self.blur.fill_((float(shares) * self.noise) ** 2)
 
     def weights(self, simple: bool = False) -> dict[str, Any]:
         """What `pairs` needs. If `simple`, an item feels only the one just above it."""
@@ -116,6 +139,7 @@ class NeighbourModel(ResponseModel):
         w: dict[str, Any] = {name: x.to(device) for name, x in self.fixed.items()}
         w |= {"items": self.items(self.tilt), "users": self.users(self.tilt)}
         w["bends"], w["products"] = pad(self.heads, (1, 0))
+        w |= {} if self.training else {"blur": self.blur}
         spread = min(2 / places, 1)  # a sum over the whole list moves no faster than one neighbour's term
         lags = [1.0, 0, 0, 0, 0] if simple else [1, 1, spread * _ANYWHERE, 1, spread * _ANYWHERE]
         scale = torch.tensor(lags, device=device)[:, None] * self.ordered
@@ -150,15 +174,18 @@ class NeighbourModel(ResponseModel):
 
         return converted(self.weights(), copied)
 
-    def read(self, w: Weights, pool: Pool, rows: Tensor) -> Items:
+    def _sides(self, w: Weights, pool: Pool, rows: Tensor) -> tuple[Tensor, Tensor]:
         def side(own: Weights, features: Side) -> Tensor:
             """Each distinct item or user is read once."""
             entries, place = lookup(features.entry, rows).unique(return_inverse=True)
             numbers, values = lookup(features.numbers, entries).float(), lookup(features.categories, entries)
             return lookup(pairs.read_side(torch, own, numbers, values.long()).expand(len(entries), -1), place)
 
+        return side(w["items"], pool.items), side(w["users"], pool.users)
+
+    def read(self, w: Weights, pool: Pool, rows: Tensor) -> Items:
         (numbers, values), (user_numbers, user_values) = pool.items.at(rows), pool.users.at(rows)
-        read = side(w["items"], pool.items), side(w["users"], pool.users)
+        read = self._sides(w, pool, rows)
         return pairs.described(
             torch, w, *read, (numbers.float(), values), (user_numbers.float(), user_values)
         )

@@ -79,7 +79,8 @@ def described(
     (numbers, values), (user_numbers, user_values) = items, users
     hot = (values[..., w["hot_columns"]] == w["hot_values"]) * w["one"]
     both = item + user
-    appeal = both[..., 0] + abs(both) @ w["bends"] + (item * user) @ w["products"]
+    bent = (both * both + w["blur"]) ** 0.5 if "blur" in w else abs(both)
+    appeal = both[..., 0] + bent @ w["bends"] + (item * user) @ w["products"]
     if "crosses" in w:
         appeal = appeal + ((user_numbers @ w["crosses"]) * numbers).sum(-1)
     if "tastes" in w:
