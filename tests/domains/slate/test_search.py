@@ -207,6 +207,18 @@ def test_a_side_table_may_lack_a_key_aloud_but_not_repeat_one(trained, caplog):
         slate.load(trained.path, items=items[[0, 0]])
 
 
+def test_a_title_above_a_side_table_is_skipped_and_slips_in_a_request_are_named(trained, caplog):
+    items = CANDIDATES.select("item_id", "price").unique(maintain_order=True)
+    Path("items.csv").write_text(f"Price list\n\n{items.write_csv()}")
+    Path("none.toml").touch()
+    reranker = slate.load(trained.path, items="items.csv", rules="none.toml")
+    assert reranker.rerank(CANDIDATES.drop("price"))["rank"].equals(reranker.rerank(CANDIDATES)["rank"])
+    for _ in range(2):
+        reranker.rerank(CANDIDATES.with_columns(pl.col("kind").replace("hats", "Hats")))
+    assert caplog.text.count("'Hats' is new, and does not count as training's 'hats'") == 1
+    assert "none.toml has no rules" in caplog.text
+
+
 def test_onnxruntime_gives_the_same_lists(shop, read):
     rich(shop).write_parquet("log.parquet")
     Path("rules.toml").write_text(RULES.format(shop["item_id"][1]))

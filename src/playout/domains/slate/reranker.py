@@ -20,7 +20,7 @@ from playout.domains.slate.models.served import Batch, Picked, Searcher
 from playout.errors import InputError, blaming_excess, brief, describe
 from playout.io.folder import RunFolder
 from playout.io.states import filled, read_state
-from playout.io.tables import Table, column_key, joined, read_table
+from playout.io.tables import Table, column_key, joined
 
 Candidates = pl.DataFrame | Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
 Side = Candidates | str | os.PathLike[str] | None
@@ -102,6 +102,7 @@ class Reranker:
         cells = schema.with_vectors(cells, table.path)
         items, users = schema.items.encode(cells), schema.users.encode(cells)
         schema.warn_of_unknown([items[1], users[1]], table.path, self._warned)
+        schema.warn_of_lookalikes(cells, [items[1], users[1]], table.path, self._warned)
 
         limits, extra = None, None
         ids = (
@@ -215,7 +216,7 @@ def load(
     schema = Schema.from_json(state["schema"])
     schema = schema if rules is None else replace(schema, rules=Rules.read(rules))
     keys = {"items": schema.roles.item, "users": "user_id"} | schema.sides
-    sides = [SideTable(_as_table(side, name), keys[name]) for name, side in given.items() if side is not None]
+    sides = [_side_table(side, name, keys[name]) for name, side in given.items() if side is not None]
     if "search" in state:
         return Reranker(schema, Searcher(schema, **state["search"]), state["best_of"], sides)
     from playout.domains.slate.models.played import load_generator
@@ -223,7 +224,7 @@ def load(
     return Reranker(schema, load_generator(path, schema, device), state["best_of"], sides)
 
 
-def _as_table(side: Any, name: str) -> Table:
+def _side_table(side: Any, name: str, key: str) -> SideTable:
     if isinstance(side, str | os.PathLike):
-        return read_table(Path(side))
-    return Table.from_frame(_as_frame(side), Path(name))
+        return SideTable.read(Path(side), key)
+    return SideTable(Table.from_frame(_as_frame(side), Path(name)), key)

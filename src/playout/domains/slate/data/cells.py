@@ -1,6 +1,7 @@
 """A feature column's cells, as numbers, categories or lists of either."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Literal, cast
@@ -34,6 +35,11 @@ def category(cell: Any) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def folded(name: str) -> str:
+    """Without its case, its Unicode form or a full stop at the end."""
+    return unicodedata.normalize("NFKC", name).lower().rstrip(".")
 
 
 def is_id(name: str) -> bool:
@@ -74,11 +80,12 @@ def guess_kind(table: Table, name: str, categorical: bool) -> Kind | None:
 
 
 def _lookalikes(cells: pl.Series) -> list[str]:
-    """Two values that differ only in case, in Unicode form or by a full stop at the end, if any do."""
-    values = cells.str.strip_chars().unique(maintain_order=True)
-    plain = values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
-    repeated = plain.filter(plain.is_duplicated())
-    return values.filter(plain == repeated[0])[:2].to_list() if len(repeated) else []
+    """Two values that are the same once `folded`, if any are."""
+    first: dict[str, str] = {}
+    for value in cells.str.strip_chars().drop_nulls().unique(maintain_order=True):
+        if (earlier := first.setdefault(folded(value), value)) != value:
+            return [earlier, value]
+    return []
 
 
 def _are_codes(cells: pl.Series) -> bool:

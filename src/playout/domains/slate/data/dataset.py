@@ -129,7 +129,7 @@ def make_dataset(config: LogConfig, needs_clicks: bool = True, reading: ReadConf
 def read_requests(path: Path, schema: Schema, allow_pickle: bool, data: Path = Path()) -> Requests:
     """Another log, or a table of candidates, in order of each list's first row. `data` is the run's."""
     copies = {name: copy for name in schema.sides if (copy := kept_copy(data, name))}
-    sides = {name: SideTable(read_table(copy), schema.sides[name]) for name, copy in copies.items()}
+    sides = {name: SideTable.read(copy, schema.sides[name]) for name, copy in copies.items()}
     source = open_log(path, schema.roles, "auto", allow_pickle)
     log = read_log(path, source, schema.roles, schema.kinds, sides, schema.rules)
     events = _arranged(replace(log, ordered=schema.ordered), schema.k).sort("first", maintain_order=True)

@@ -16,6 +16,9 @@ from playout.domains.slate.data.cells import category, names_in, numbers_in
 from playout.errors import InputError, brief
 from playout.io.settings import read_toml
 from playout.io.tables import Table, column_key
+from playout.io.terminal import logger
+
+log = logger(__name__)
 
 Array = Any
 """Of NumPy or of torch. Functions that take either are given its module as `xp`."""
@@ -81,6 +84,8 @@ class Rules:
             return {name: whole(f"{what}.{x}", n, 0) for x, n in value.items() for name in _spellings(x)}
 
         parts = given if isinstance(given, Mapping) else read_toml(Path(given))
+        if not parts and not isinstance(given, Mapping):
+            log.warning("%s has no rules, so none apply", given)
         for name, part in parts.items():
             if name not in ("pin", "exclude", "cap"):
                 refuse("a section", "pin, exclude or cap", name)

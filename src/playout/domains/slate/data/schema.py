@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from playout.domains.slate.data.cells import Kind, category, vector_size
+from playout.domains.slate.data.cells import Kind, category, folded, vector_size
 from playout.domains.slate.data.formats import Roles
 from playout.domains.slate.data.rules import Rules
 from playout.errors import InputError, brief
@@ -27,6 +27,7 @@ TRAINED, SERVED = (Size(most, "candidates times picks") for most in (100_000, 1_
 
 LIMIT = 5.0  # standard deviations
 _BLOCK = 20_000  # rows standardised at once
+_NAMES = 1000  # values of a category, beyond which they are ids and not words
 _FEW = 20  # rows that are quicker to copy one by one than by column, if there are more columns
 
 _PART = re.compile(r"(.*?)(\d+)]?")
@@ -67,6 +68,11 @@ class Category:
     """How many of them were seen often enough to get a vector. The others get one number each."""
     slots: int = 0
     """For a bag, how many of its last entries count."""
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """Each value by its `folded` form, unless they are as many as ids."""
+        return {} if self.slots or len(self.values) > _NAMES else {folded(x): x for x in self.values}
 
 
 @dataclass(frozen=True)
@@ -212,6 +218,20 @@ class Schema:
                         "The ranks rest on the other columns.",
                         *(source, column.name, brief(column.values[0])),
                     )
+
+    def warn_of_lookalikes(
+        self, cells: pl.DataFrame, codes: Sequence[NDArray[np.int32]], source: Path, warned: set[str]
+    ) -> None:
+        """Name a new value that is a known one but for its spelling, once for each column."""
+        for features, side in zip((self.items, self.users), codes, strict=True):
+            for column, lowest in zip(features.categories, side.min(0).tolist(), strict=False):
+                if lowest < 0 and column.spellings and column.name not in warned:
+                    for name in map(category, cells.get_column(column.name).to_list()):
+                        if (known := column.spellings.get(folded(name), name)) != name not in column.values:
+                            warned.add(column.name)
+                            message = "%s: in %s, %s is new, and does not count as training's %s"
+                            _log.warning(message, source, column.name, brief(name), brief(known))
+                            break
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
+from typing import Self
 
 import polars as pl
 
@@ -24,6 +25,10 @@ class SideTable:
             if self.rows.setdefault(name, row) != row:
                 raise table.error(row, f"{key} {brief(name)} comes twice; expected one row for each")
         self._read: dict[Hashable, pl.DataFrame] = {}
+
+    @classmethod
+    def read(cls, path: Path, key: str) -> Self:
+        return cls(read_table(path, [key]), key)
 
     def rows_for(self, table: Table) -> list[int]:
         """One past the last stands for a key that it lacks."""
@@ -54,7 +59,7 @@ def open_sides(paths: Mapping[str, Path | None], item: str, first: Table) -> dic
     sides = {}
     for name, path in paths.items():
         if path is not None:
-            table = read_table(path)
+            table = read_table(path, [item] if name == "items" else ["user_id", *first.frame.columns])
             shared = [x for x in ("user_id", *table.frame.columns) if x in table and x in first]
             if name == "users" and not shared:
                 raise InputError(f"{path} and {first.path} should share a column to join by, such as user_id")
