@@ -1,7 +1,7 @@
 """Programs as people build them for size: for x86-64, a Cortex-M4 and WebAssembly, with the linker's help.
 
-Besides clang and lld 22, Debian 12 needs: gcc-arm-none-eabi libstdc++-arm-none-eabi-newlib qemu-user nodejs
-wasi-libc libc++-22-dev-wasm32 libc++abi-22-dev-wasm32 libclang-rt-22-dev-wasm32.
+Besides clang and lld 22, Debian 12 needs: gcc-arm-none-eabi libstdc++-arm-none-eabi-newlib qemu-system-arm
+nodejs wasi-libc libc++-22-dev-wasm32 libc++abi-22-dev-wasm32 libclang-rt-22-dev-wasm32.
 """
 
 import os
@@ -38,7 +38,7 @@ def target_flags(target: str) -> tuple[list[str], list[str]]:
     if target == "x86-64":
         return [], ["-Wl,--icf=safe"]
     if target == "wasm":
-        return ["--target=wasm32-wasi", "-fno-exceptions"], []
+        return ["--target=wasm32-wasi", "-fno-exceptions"], ["-lwasi-emulated-process-clocks"]
 
     def gcc_file(name: str) -> str:
         return call(["arm-none-eabi-gcc", *_CORTEX.split(), f"-print-file-name={name}"]).strip()
@@ -103,10 +103,11 @@ def _ninja(program: Path, root: Path) -> str:
 def _schemas(program: Path, root: Path) -> str:
     """QEMU answers the program's semihosting calls."""
     schema = root / "bin" / "draft-04" / "schema"
+    board = ["qemu-system-arm", "-M", "mps2-an386", "-nodefaults", "-display", "none", "-nic", "none"]
+    board += ["-semihosting-config", f"enable=on,target=native,arg=program,arg={schema}"]
+    board += ["-device", f"loader,file={program},cpu-num=0"]
     printed = [
-        subprocess.run(
-            ["qemu-arm", "-cpu", "cortex-m4", program, schema], input=text, capture_output=True, text=True
-        )
+        subprocess.run(board, input=text, capture_output=True, text=True)
         for text in (schema.read_text(), '{"minLength": -1}', '{"type": 3}')
     ]
     assert "Input JSON is valid" in printed[0].stdout, printed[0]
@@ -136,7 +137,11 @@ PROGRAMS = {
         _ninja,
     ),
     "rapidjson": Program(
-        Project("rapidjson", files=("example/schemavalidator/*.cpp",), flags="-I{}/include -DNDEBUG"),
+        Project(
+            "rapidjson",
+            files=("example/schemavalidator/*.cpp",),
+            flags="-I{}/include -DNDEBUG -fdelayed-template-parsing",
+        ),
         "Cortex-M4",
         _schemas,
     ),

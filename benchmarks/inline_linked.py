@@ -21,9 +21,9 @@ def row(name: str, minutes: float, turns: int) -> list[object]:
         program.build(home / folder, flags, launcher, **settings)
         return flash(home / folder / "program")
 
-    plain = {flags: size(flags, flags) for flags in (f"-Oz {lto}" for lto in program.lto)}
+    plain = {flags: size(flags.replace(" ", ""), flags) for flags in (f"-Oz {lto}" for lto in program.lto)}
     other = min(plain, key=plain.__getitem__).replace("-Oz", "-Os")
-    plain[other] = size(other, other)
+    plain[other] = size(other.replace(" ", ""), other)
     flags = min(plain, key=plain.__getitem__)
     untuned = size("policy", flags, LAUNCHER, log=home / "log")
     call([*PLAYOUT, "inline", "corpus", home / "log", "--out", home / "corpus", "--workers", WORKERS])
@@ -37,7 +37,8 @@ def row(name: str, minutes: float, turns: int) -> list[object]:
         launchers = [[], [home / "export" / "cc"]]
     times = [[program.build(home / "timed", flags, each) for each in launchers] for _ in range(turns)]
     ratio = f"{statistics.median(ours / own for own, ours in times):.2f}×" if launchers else ""
-    printed = {program.run(home / each / "program", source(program.project)) for each in (flags, "rebuilt")}
+    built = (home / each / "program" for each in (flags.replace(" ", ""), "rebuilt"))
+    printed = {program.run(each, source(program.project)) for each in built}
     assert len(printed) == 1, printed
     saved = promised["default_linked_text"] - promised["linked_text"]
     return [
