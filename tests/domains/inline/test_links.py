@@ -114,6 +114,9 @@ def test_an_export_needs_no_python_and_compiles_plainly_what_has_changed(export)
         file.write_text(before + edit)
         assert is_plain("clang-22", "-Oz")
         file.write_text(before)
+    assert not list(Path(".cache").rglob("printed*"))
+    bare["HOME"] = "/dev/null"
+    assert not is_plain("clang-22", "-Oz")
     assert not list(Path("tmp").iterdir())
 
 

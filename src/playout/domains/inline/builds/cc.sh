@@ -32,14 +32,25 @@ read_word() {
   previous=$1
 }
 
-# Starting clang takes longer than all the rest, so its version is remembered for as long as its file is the same.
+# Each process that is started shows in the time of a small compile. So the channel's two links are made once,
+# and clang's version is remembered for as long as its file is the same.
+find_state() {
+  state=${XDG_CACHE_HOME:-$HOME/.cache}/playout/export fleeting=
+  [ -w "$state" ] || { mkdir -p "$state" && [ -w "$state" ]; } || { state=$(mktemp -d) && fleeting=$state; } || return
+  [ -L "$state/channel.in" ] || ln -s /dev/stdin "$state/channel.in"
+  [ -L "$state/channel.out" ] || ln -s /dev/fd/3 "$state/channel.out"
+  [ -L "$state/channel.in" ] && [ -L "$state/channel.out" ]
+}
+
+clean_up() { [ ! "$printed$fleeting" ] || rm -rf ${printed:+"$printed.1" "$printed.2"} ${fleeting:+"$fleeting"}; }
+
 find_version() {
-  compiler=$(command -v "$1") && file=$(ls -Lli "$compiler") || return
-  note=${XDG_CACHE_HOME:-$HOME/.cache}/playout/versions/${compiler##*/}
+  find_state && compiler=$(command -v "$1") && file=$(ls -Lli "$compiler") || return
+  note=$state/version-of-${compiler##*/}
   { read -r version && IFS= read -r noted; } <"$note" && [ "$noted" = "$file" ] && return
   version=$("$compiler" -dumpversion) || return
   version=${version%%[!0-9.]*}
-  mkdir -p "${note%/*}" && printf '%s\n' "$version" "$file" >"$note.$$" && mv "$note.$$" "$note"
+  printf '%s\n' "$version" "$file" >"$note.$$" && mv "$note.$$" "$note"
   return 0
 }
 
@@ -48,7 +59,7 @@ find_version() {
 replay() {
   compiler=$1
   shift
-  for option in -enable-ml-inliner=release "-inliner-interactive-channel-base=$scratch/channel"; do
+  for option in -enable-ml-inliner=release "-inliner-interactive-channel-base=$state/channel"; do
     if [ "$compiles" ]; then set -- -mllvm "$option" "$@"; else set -- -Xlinker -mllvm -Xlinker "$option" "$@"; fi
   done
   case $compiles$lto in
@@ -56,14 +67,16 @@ replay() {
   full) set -- "$@" -Wl,-mllvm,-enable-module-inliner ;;
   esac
   asked=$(cat "$answers" /dev/zero 2>/dev/null | {
-    CCACHE_DISABLE=1 "$compiler" "$@" 3>&1 >"$scratch/stdout" 2>"$scratch/stderr" || echo failed
+    CCACHE_DISABLE=1 "$compiler" "$@" 3>&1 >"$printed.1" 2>"$printed.2" || echo failed
   } | sha256sum)
   case $asked in "${answers##*-}"*) ;; *) return 1 ;; esac
-  [ ! -s "$scratch/stdout" ] || cat "$scratch/stdout"
-  [ ! -s "$scratch/stderr" ] || cat "$scratch/stderr" >&2
+  [ ! -s "$printed.1" ] || cat "$printed.1"
+  [ ! -s "$printed.2" ] || cat "$printed.2" >&2
 }
 
-previous='' compiles='' other='' level='' flags='' source='' lto='' output=a.out key=none
+previous='' compiles='' other='' level='' flags='' source='' lto='' output=a.out key=none printed='' fleeting=''
+trap clean_up EXIT
+trap 'exit 130' HUP INT TERM
 set -f
 for word; do
   case $word in
@@ -81,19 +94,13 @@ elif [ ! "$compiles$source" ] && [ "$lto" ] && find_version "$1" 2>/dev/null; th
   key=$(printf '%s\n%s' "$version$flags " "${output##*/}" | sha256sum)
 fi
 
-reason="it was not tuned, or not with this text, these flags and this compiler" scratch=
+reason="it was not tuned, or not with this text, these flags and this compiler"
 for answers in "$here/answers/${key%????????????????????????????????  -}"-*; do
   [ -f "$answers" ] || break
-  if [ ! "$scratch" ]; then
-    scratch=$(mktemp -d) || break
-    trap 'rm -rf "$scratch"' EXIT
-    trap 'exit 130' HUP INT TERM
-    ln -s /dev/stdin "$scratch/channel.in" || break
-    ln -s /dev/fd/3 "$scratch/channel.out" || break
-  fi
+  printed=$state/printed-$$
   replay "$@" && { say "${source:-$output}: replayed"; exit 0; }
   reason="its code has changed since it was tuned"
 done
-[ ! "$scratch" ] || rm -rf "$scratch"
+clean_up
 [ "$key" = none ] || say "${source:-$output}: plain, because $reason"
 exec ${cache:+"$cache"} "$@"
