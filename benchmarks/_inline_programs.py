@@ -38,7 +38,10 @@ def target_flags(target: str) -> tuple[list[str], list[str]]:
     if target == "x86-64":
         return [], ["-Wl,--icf=safe"]
     if target == "wasm":
-        return ["--target=wasm32-wasi", "-fno-exceptions"], ["-lwasi-emulated-process-clocks"]
+        return ["--target=wasm32-wasi", "-fno-exceptions"], [
+            "-lwasi-emulated-process-clocks",
+            "-Wl,-s,--compress-relocations",
+        ]
 
     def gcc_file(name: str) -> str:
         return call(["arm-none-eabi-gcc", *_CORTEX.split(), f"-print-file-name={name}"]).strip()

@@ -10,11 +10,16 @@ import pytest
 
 from examples.inline import write_project
 from playout.domains import inline
+from playout.domains.inline.compiler.clang import echo
 from playout.domains.inline.compiler.objects import read_object
+from playout.domains.inline.modules import Corpus
+from playout.domains.inline.moves import moves
+from playout.domains.inline.tuning.builder import Builder
+from playout.domains.inline.units import Advised
 from tests.domains.inline.helpers import STORED, call, fake_clang
 
 LLD = "-fuse-ld=lld"
-WASM = "--target=wasm32 -nostdlib -Wl,--entry=__main_argc_argv,--allow-undefined"
+WASM = "--target=wasm32 -nostdlib -Wl,--entry=__main_argc_argv,--allow-undefined,--compress-relocations,-s"
 BUILDS = {
     "GNU ld": "-ffunction-sections -Wl,--gc-sections -s",
     "full LTO": f"-flto {LLD} -Wl,-Map,shop.map",
@@ -62,6 +67,11 @@ def test_what_tune_promises_is_what_the_launcher_and_its_export_build(cli, launc
     printed = call("src/shop").stdout if flags != WASM else None
     untuned, _ = make(flags, launcher, LOG="log")
     inline.corpus("log", out="corpus")
+    corpus = Corpus.open(Path("corpus"))
+    builder = Builder(corpus, corpus.program, 60)
+    named = builder.named(builder.build([Advised(echo)] * 4)[1])
+    assert named.size.text == text(plain)
+    assert "_Z6banneri" in named.parts.keys() & {move.callee for move in moves(named, by_caller=False)}
     for leftover in Path("src").glob("*.[oa]"):
         leftover.unlink()
     [promise] = inline.tune("corpus", out="tuned", rounds=1).to_dicts()

@@ -99,10 +99,10 @@ class Link(NamedTuple):
 
     def with_symbols(self) -> Self:
         """The same code, in a file that still names its functions as the compiler does."""
-        flags = [
-            ("-w",) if flag[-1] in _STRIPS and flag[0] in (_LINKER, "-s") else flag for flag in self.flags
-        ]
-        return self._replace(flags=[*flags, (_LINKER, "--no-demangle")])
+        stripping = [flag[-1] in _STRIPS and flag[0] in (_LINKER, "-s") for flag in self.flags]
+        flags = [(_LINKER, "-S") if strips else x for x, strips in zip(self.flags, stripping, strict=True)]
+        # With two dashes, clang takes this flag for itself, and does not pass it on to wasm-ld.
+        return self._replace(flags=[*flags, (_LINKER, "-no-demangle")])
 
 
 def asking(lto: str) -> list[str]:

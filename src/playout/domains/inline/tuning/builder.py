@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from playout.domains.inline.compiler.calls import in_turn, stem
-from playout.domains.inline.compiler.clang import probe
+from playout.domains.inline.compiler.clang import echo, probe
 from playout.domains.inline.compiler.elf import Function, Part, Size
 from playout.domains.inline.compiler.flags import back_end
 from playout.domains.inline.compiler.link import Link, asking
 from playout.domains.inline.compiler.objects import read_object
-from playout.domains.inline.modules import Corpus, Program
+from playout.domains.inline.modules import Corpus, Module, Program
 from playout.domains.inline.moves import CostModel, Move, Trace, Variation
-from playout.domains.inline.units import Asked, ByName, Unit, Way, unadvised
+from playout.domains.inline.units import Advised, Asked, ByName, Unit, Way, unadvised
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,15 @@ class Builder:
         objects, asked = zip(*(self._compile(n, way) for n, way in enumerate(ways[:-1])), strict=True)
         linked, last = self._link(self.link, objects, ways[-1])
         return read_object(linked).size(), [*asked, last]
+
+    def as_launcher(self, policy: Way) -> tuple[Size, list[Asked]]:
+        """With the `policy` for each module that it makes smaller, or that LTO leaves the link to judge."""
+
+        def gains(number: int, module: Module) -> bool:
+            return bool(module.lto) or read_object(self._compile(number, policy)[0]).size().text < module.text
+
+        ways = [policy if gains(*each) else Advised(echo) for each in enumerate(self.corpus.modules)]
+        return self.build([*ways, Advised(echo)])
 
     def named(self, stages: Sequence[Asked]) -> Build:
         ways = [ByName(in_turn(stage.answers.tolist())) for stage in stages]

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from playout.domains.inline.network import Network
 from playout.domains.inline.sizes import Sizes, relinked
 from playout.domains.inline.tuning.builder import Build, Builder
 from playout.domains.inline.tuning.search import Search, step
-from playout.domains.inline.units import Advised, Way, as_exported, unadvised
+from playout.domains.inline.units import Advised, as_exported, unadvised
 from playout.errors import InputError, PlayoutError
 from playout.io.terminal import logger
 from playout.parallel.pool import Pool
@@ -81,12 +82,14 @@ class LinkTuner:
     def _start(self) -> None:
         """From what is stored, or else from the better of clang's decisions and the policy's."""
         stored = [list(decisions.stored(self.out, name).values()) for name, *_ in self.stages]
-        clangs: list[Way] = [Advised(echo)] * len(self.stages)
-        policys: list[Way] = [Advised(self.network, self.network.with_default)] * (len(self.stages) - 1)
-        starts = [clangs, [*policys, Advised(echo)]]
+        policy = Advised(self.network, self.network.with_default)
+        starts = [
+            methodcaller("build", [Advised(echo)] * len(self.stages)),
+            methodcaller("as_launcher", policy),
+        ]
         if any(stored):
-            starts = [[Advised(decisions.Recorded(records, echo)) for records in stored]]
-        jobs = (partial(_build, ways) for ways in [[unadvised] * len(self.stages), *starts])
+            starts = [methodcaller("build", [Advised(decisions.Recorded(each, echo)) for each in stored])]
+        jobs = [methodcaller("build", [unadvised] * len(self.stages)), *starts]
         built = list(self.pool.map(jobs, seed=0))
         if failure := next((each for each in built if isinstance(each, CompileError)), None):
             raise PlayoutError(
@@ -107,10 +110,6 @@ class LinkTuner:
             questions, answers = best.questions[sites].tolist(), best.answers[sites].tolist()
             recorded = decisions.record(best.names, questions, answers) if answers else None
             decisions.store(self.out, name, recorded, {"module": label, "source": key})
-
-
-def _build(ways: Sequence[Way], builder: Builder) -> Any:
-    return builder.build(ways)
 
 
 def _attempt(builder: Builder, job: Callable[[Builder], Any], seed: int) -> Any:
