@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -67,12 +67,13 @@ class Stage:
     """The weights with the highest `mean_return` are selected. With None, the last are."""
     derived: Callable[[Metrics, int], Metrics] = lambda metrics, step: {}
     """More to log, from an update's metrics and its number."""
-    warning: Callable[[Metrics, int], str | None] = lambda metrics, step: None
-    """What the user should know now, from the same."""
-    rewind_at: int | None = None
-    """After this many updates, training goes on from the weights selected so far."""
     memory_advice: str = "lower --batch-size"
     """What to do if an update runs out of memory."""
+    _: KW_ONLY
+    warning: Callable[[Metrics, int], str | None] = lambda metrics, step: None
+    """What the user should know now, from an update's metrics and its number."""
+    rewind_at: int | None = None
+    """After this many updates, training goes on from the weights selected so far."""
 
 
 @dataclass(frozen=True, kw_only=True)
