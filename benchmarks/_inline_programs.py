@@ -20,10 +20,12 @@ from playout.domains.inline.compiler.objects import read_object
 FIRMWARE = "-fno-exceptions -fno-unwind-tables -fno-asynchronous-unwind-tables"
 _CORTEX = "-mthumb -mcpu=cortex-m4 -mfloat-abi=soft"
 _WASI = """
-const wasi = new (require("wasi").WASI)({version: "preview1", args: ["main"], preopens: {".": "."}});
+const args = process.argv.slice(1);
+const wasi = new (require("wasi").WASI)({version: "preview1", args, preopens: {".": "."}});
 const code = new WebAssembly.Module(require("fs").readFileSync(process.argv[1]));
 process.exitCode = wasi.start(new WebAssembly.Instance(code, wasi.getImportObject()));
 """
+_NODE = ("node", "--no-warnings", "-e", _WASI)
 _SCRIPT = """
 function fib(n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
 var words = "the quick brown fox".split(/\\s+/).sort().map(function (w) { return w.toUpperCase(); });
@@ -104,14 +106,15 @@ def _ninja(program: Path, root: Path) -> str:
 
 
 def _schemas(program: Path, root: Path) -> str:
-    """QEMU answers the program's semihosting calls."""
-    schema = root / "bin" / "draft-04" / "schema"
+    """QEMU answers the firmware's semihosting calls."""
+    schema = Path("bin/draft-04/schema")
     board = ["qemu-system-arm", "-M", "mps2-an386", "-nodefaults", "-display", "none", "-nic", "none"]
     board += ["-semihosting-config", f"enable=on,target=native,arg=program,arg={schema}"]
     board += ["-device", f"loader,file={program},cpu-num=0"]
+    line = [*_NODE, program, schema] if program.read_bytes().startswith(b"\0asm") else board
     printed = [
-        subprocess.run(board, input=text, capture_output=True, text=True)
-        for text in (schema.read_text(), '{"minLength": -1}', '{"type": 3}')
+        subprocess.run(line, cwd=root, input=text, capture_output=True, text=True)
+        for text in ((root / schema).read_text(), '{"minLength": -1}', '{"type": 3}')
     ]
     assert "Input JSON is valid" in printed[0].stdout, printed[0]
     return "".join(each.stdout + each.stderr for each in printed)
@@ -124,10 +127,15 @@ def _script(program: Path, root: Path) -> str:
 
 def _xmltest(program: Path, root: Path) -> str:
     (root / "resources" / "out").mkdir(exist_ok=True)
-    return call(["node", "--no-warnings", "-e", _WASI, program], root).strip().splitlines()[-1]
+    return call([*_NODE, program], root).strip().splitlines()[-1]
 
 
 _MUJS = Project("mujs", files=("*.c",), exclude=("one.c", "pp.c"))
+_RAPIDJSON = Project(
+    "rapidjson",
+    files=("example/schemavalidator/*.cpp",),
+    flags="-I{}/include -DNDEBUG -fdelayed-template-parsing",
+)
 PROGRAMS = {
     "ninja": Program(
         Project(
@@ -139,17 +147,10 @@ PROGRAMS = {
         "x86-64",
         _ninja,
     ),
-    "rapidjson": Program(
-        Project(
-            "rapidjson",
-            files=("example/schemavalidator/*.cpp",),
-            flags="-I{}/include -DNDEBUG -fdelayed-template-parsing",
-        ),
-        "Cortex-M4",
-        _schemas,
-    ),
+    "rapidjson": Program(_RAPIDJSON, "Cortex-M4", _schemas),
     "mujs": Program(_MUJS, "x86-64", _script),
     "mujs-no-lto": Program(_MUJS, "x86-64", _script, lto=("-fno-lto",)),
     "tinyxml2": Program(Project("tinyxml2", files=("tinyxml2.cpp", "xmltest.cpp")), "wasm", _xmltest),
+    "rapidjson-wasm": Program(_RAPIDJSON, "wasm", _schemas),
 }
 """No policy learned from these, and no setting was chosen on them."""

@@ -27,7 +27,7 @@ _PROBES = 6  # compiles that try moves, before one confirms those that gained
 _TRIES = 3  # a search rests once each of its moves has been tried this often
 _NOISE = 2.0  # a smaller gain may come from sharing out a function that the linker folded
 _LAST_CALL = 15_000  # what clang takes off the cost of the only call to a static function
-_HOPELESS = 0.1
+_UNLIKELY = 0.1  # bytes. A move that promises less waits until no other is left, and is tried once.
 _AGAIN = 0.01  # how much less a move is worth for each time that it has been tried
 
 
@@ -56,13 +56,15 @@ def step(
     """Once it is no longer `timely`, no more moves are tried."""
     best, tries, rng = search.best, search.tries.copy(), np.random.default_rng(seed)
     estimates = best.estimates + _LAST_CALL * (best.estimates < -_LAST_CALL / 2)
-    promising = {
+    untried = {
         move: promise
         for move in moves(best, by_caller=True)
-        if tries[move[:3]] < _TRIES and (promise := _promise(move, best, estimates)) > _HOPELESS
+        if tries[move[:3]] < (_TRIES if (promise := _promise(move, best, estimates)) > _UNLIKELY else 1)
     }
-    if not promising:
+    if not untried:
         return replace(search, resting=True)
+    likely = {move: promise for move, promise in untried.items() if promise > _UNLIKELY}
+    promising = likely or {move: max(promise, _AGAIN * _UNLIKELY) for move, promise in untried.items()}
     candidates, weights = list(promising), np.array(list(promising.values())) ** 2
 
     def probes() -> Iterator["partial[list[Effect]]"]:
