@@ -134,6 +134,8 @@ def test_export_replaces_only_its_own_files_and_says_what_it_lacks(cli, export):
     Path("inlining/answers/0-0").touch()
     cli("inline", "export", "tuned")
     assert not Path("inlining/answers/0-0").exists()
+    assert inline.export("tuned", out="again") == Path("again/cc")
+    assert call("diff", "-r", "again", "inlining").returncode == 0
     Path("mine").mkdir()
     Path("mine/cc").write_text("mine")
     assert "not an export's" in cli("inline", "export", "tuned", "--out", "mine", status=2).err
@@ -166,6 +168,7 @@ def test_the_summary_counts_each_file_once_and_gives_the_reasons(cli, launcher):
     assert said.startswith("playout-cc acted on 2 of 3 files\n      2  made smaller, text ")
     assert "1  the level is -O2, not -Oz or -Os (main.cc)" in said
     assert "link of shop: there is no -flto" in said
+    assert inline.summary("log")["result"].to_list().count("made smaller") == 2
     assert "is not a build's log" in cli("inline", "summary", "src/Makefile", status=2).err
     Path("log").write_text(Path("log").read_text()[:-9])
     assert "line 5 is damaged" in cli("inline", "summary", "log", status=2).err

@@ -1,6 +1,6 @@
 """Smaller binaries from a stock clang, by learning or searching its inlining decisions.
 
-`corpus` and `tune` are the commands of those names, and take their flags as keywords.
+`corpus`, `tune`, `export` and `summary` are the commands of those names, and take their flags as keywords.
 To train, give an `InlineConfig` to `playout.train`.
 """
 

@@ -1,4 +1,4 @@
-"""The commands `corpus` and `tune` as functions, which take their flags as keywords."""
+"""The inline commands as functions, which take their flags as keywords."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Literal, TypedDict, Unpack
 
 import polars as pl
 
+from playout.domains.inline.builds import export as exporting
+from playout.domains.inline.builds import log as build_log
 from playout.domains.inline.config import CorpusConfig, TuneConfig
 from playout.domains.inline.extraction import make_corpus
 from playout.domains.inline.tuning.autotuner import autotune
@@ -71,3 +73,15 @@ def tune(
     )
     projects = pl.DataFrame(sizes.projects, {"project": pl.String, **linked})
     return totals.join(projects, "project", "left", maintain_order="left")
+
+
+def export(tuned: _Path, *, out: _Path) -> Path:
+    """Write tuned decisions as a shell script and its answers in the folder `out`, and return the script."""
+    exporting.export(Path(tuned), Path(out))
+    return Path(out, "cc")
+
+
+def summary(log: _Path) -> pl.DataFrame:
+    """A row for each file in a build's log: `file`, `output`, `result`, and its text `before` and `after`."""
+    fields, _ = build_log.summarise(build_log.read(Path(log)))
+    return pl.DataFrame(fields["outputs"])
