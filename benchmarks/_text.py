@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from playout.domains.text.prompts import read_prompts
+from playout.domains.text.data.prompts import read_prompts
 
 GPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

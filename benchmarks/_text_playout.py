@@ -16,7 +16,7 @@ from playout.api.run import workspace_of
 from playout.core.collectors import Rollouts
 from playout.core.types import Algorithm
 from playout.domains.text import TextConfig
-from playout.domains.text.prompts import Prompt, write_prompts
+from playout.domains.text.data.prompts import Prompt, write_prompts
 from playout.domains.text.recipe import prepare
 from playout.io.folder import RunFolder
 

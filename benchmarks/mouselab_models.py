@@ -13,7 +13,7 @@ import polars as pl
 from _timing import print_table
 
 from playout.domains import mouselab
-from playout.domains.mouselab.ranking import model_recovery, parameter_recovery, winners
+from playout.domains.mouselab.fitting.ranking import model_recovery, parameter_recovery, winners
 
 STOPPING = "theta_stop beta_satisfice beta_gap"
 MODELS = {

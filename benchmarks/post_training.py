@@ -27,7 +27,7 @@ import playout
 from playout.api.run import workspace_of
 from playout.domains.registry import find_domain
 from playout.domains.text import DPOConfig, SFTConfig, TextConfig
-from playout.domains.text.verifiers import exact
+from playout.domains.text.rewards.verifiers import exact
 from playout.io.folder import RunFolder
 
 MODEL, BATCH, UPDATES = Work.model, 16, 2

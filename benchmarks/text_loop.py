@@ -20,8 +20,8 @@ from _timing import print_table
 
 import playout
 from playout.domains.text import LoopConfig
-from playout.domains.text.prompts import Prompt
-from playout.domains.text.rewards import load_reward
+from playout.domains.text.data.prompts import Prompt
+from playout.domains.text.rewards.scoring import load_reward
 
 LABELS, STEPS, ERRORS = 400, 32, 0.1
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

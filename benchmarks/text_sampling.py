@@ -20,11 +20,11 @@ from _text import GPT2, QUERY, RESPONSE, data, sentences
 from _timing import print_table
 
 from playout import Episodes, Sample
+from playout.domains.text.data.prompts import Prompt, read_prompts
+from playout.domains.text.data.queries import PromptFormat, Query
+from playout.domains.text.engine.policy import LanguagePolicy
+from playout.domains.text.engine.sampler import BuiltInSampler
 from playout.domains.text.models import Pretrained
-from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.prompts import Prompt, read_prompts
-from playout.domains.text.queries import PromptFormat, Query
-from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
 
 BATCH, RESPONSES = 32, 1024

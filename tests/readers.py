@@ -16,8 +16,8 @@ from playout.domains.mouselab.env import ROOT_PRIOR, Env, Prior, Tree
 from playout.domains.mouselab.env_files import env_of
 from playout.domains.mouselab.people import read_people, read_trials
 from playout.domains.mouselab.policies import find_policy
-from playout.domains.text.labels import read_labels
-from playout.domains.text.prompts import read_prompts
+from playout.domains.text.data.labels import read_labels
+from playout.domains.text.data.prompts import read_prompts
 from playout.io.settings import read_config
 from playout.trainer.passfail import read_auxiliary
 

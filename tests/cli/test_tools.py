@@ -86,7 +86,7 @@ class ClimbConfig(LearnConfig, RunConfig):
 '''
 SIXTH_RECIPE = """
 from dataclasses import replace
-from playout.trainer.config import resolved
+from playout.trainer.defaults import resolved
 from playout.trainer.recipe import rollout_recipe
 from tests.toys import Recurrent, climb
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from playout.algorithms.optimizer import Optimizer
 from playout.core.backend import CPU, Backend, join_ranks, seeded_globals, whole
 from playout.domains.text import TextConfig
-from playout.domains.text.queries import Query
+from playout.domains.text.data.queries import Query
 from playout.domains.text.task import TextTask
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.storage import load_checkpoint, load_state

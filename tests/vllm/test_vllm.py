@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import playout
 from playout.domains.text import TextConfig, TextSampleConfig, sample
-from playout.domains.text.server import Server
-from playout.domains.text.server_rollouts import ServerRollouts
-from playout.domains.text.server_sampler import ServerSampler
+from playout.domains.text.servers.client import Server
+from playout.domains.text.servers.collector import ServerRollouts
+from playout.domains.text.servers.sampler import ServerSampler
 from playout.errors import InputError, RewardError, UnavailableError
 from tests.scale.test_ranks import run as on_two_ranks
 from tests.tiny_text import PROMPTS, WORDS, logged, save_model

@@ -35,7 +35,7 @@ def write_report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | No
 def _read(path: Path, name: str) -> Record:
     if not path.is_file():
         return read_record(RunFolder(path), name)
-    from playout.domains.mouselab.findings import findings_in
+    from playout.domains.mouselab.fitting.findings import findings_in
 
     kind, found = findings_in(path)
     return Record(name=name, kind=kind, verdict=found.verdict, pictures=found.pictures)

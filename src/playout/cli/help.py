@@ -15,7 +15,8 @@ from playout.cli.completion import POSITIONAL, offered, parts
 from playout.cli.parsing import Command, read_ahead
 from playout.domains.mouselab.config import EnvConfig, PeopleConfig, PolicyConfig, SearchConfig
 from playout.errors import printable
-from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RunConfig, defaults_of
+from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RunConfig
+from playout.trainer.defaults import defaults_of
 
 _FIRST = """env problems nsamples reward learner steps batch_size samples_per_problem learning_rate beta
 lora_rank chat out"""

@@ -99,7 +99,7 @@ def _yoked(config: settings.YokedConfig, out: Path) -> tuple[Fields, str]:
 
 
 def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.comparison import compare
+    from playout.domains.mouselab.fitting.comparison import compare
 
     table, scores = compare(config, show_progress=True)
     fields, text = _deliver(table, out)
@@ -109,8 +109,8 @@ def _compare(config: settings.CompareConfig, out: Path | None) -> tuple[Fields, 
 
 
 def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.fits import fit
-    from playout.domains.mouselab.ranking import ranking
+    from playout.domains.mouselab.fitting.fits import fit
+    from playout.domains.mouselab.fitting.ranking import ranking
 
     table = fit(config, show_progress=True)
     models, (fields, text) = ranking(table), _deliver(table, out)
@@ -119,7 +119,7 @@ def _fit(config: settings.FitConfig, out: Path | None) -> tuple[Fields, str]:
 
 
 def _rank(config: settings.RankConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.ranking import rank
+    from playout.domains.mouselab.fitting.ranking import rank
 
     models = rank(config)
     fields, text = _deliver(models, out)
@@ -146,8 +146,8 @@ def _ranked(models: "pl.DataFrame") -> str:
 
 
 def _recover(config: settings.RecoverConfig, out: Path | None) -> tuple[Fields, str]:
-    from playout.domains.mouselab.ranking import model_recovery, parameter_recovery, winners
-    from playout.domains.mouselab.recovery import recover
+    from playout.domains.mouselab.fitting.ranking import model_recovery, parameter_recovery, winners
+    from playout.domains.mouselab.fitting.recovery import recover
 
     table = recover(config, show_progress=True)
     models, parameters, right = model_recovery(table), parameter_recovery(table), winners(table)["recovered"]

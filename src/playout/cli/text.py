@@ -10,7 +10,7 @@ from tyro.conf import Positional, Suppress, arg
 from playout.cli.parsing import Command, Options
 from playout.cli.runs import TableOptions, TrustOptions, print_samples
 from playout.domains.text import TextSampleConfig, export
-from playout.domains.text.serve import ServeConfig, serve
+from playout.domains.text.servers.launch import ServeConfig, serve
 from playout.io.terminal import logger
 
 if TYPE_CHECKING:

@@ -30,17 +30,27 @@ KINDS = {
         "text", "TextConfig", "text train", "tune a language model against a reward", needs=("transformers",)
     ),
     "text-sft": Kind(
-        "text", "SFTConfig", "text sft", "tune a language model on demonstrations", "sft", ("transformers",)
+        "text",
+        "SFTConfig",
+        "text sft",
+        "tune a language model on demonstrations",
+        "offline.sft",
+        needs=("transformers",),
     ),
     "text-dpo": Kind(
-        "text", "DPOConfig", "text dpo", "tune a language model on preferences", "dpo", ("transformers",)
+        "text",
+        "DPOConfig",
+        "text dpo",
+        "tune a language model on preferences",
+        "offline.dpo",
+        needs=("transformers",),
     ),
     "text-reward": Kind(
         "text",
         "RewardConfig",
         "text reward",
         "fit a reward model to human labels",
-        "reward_recipe",
+        "rewards.recipe",
         needs=("transformers",),
     ),
     "text-loop": Kind(

@@ -19,7 +19,7 @@ LOCK = ".lock"
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It replaces `path` whole if the block succeeds, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.partial")  # a name has 255 bytes
     try:
         with system_errors(path):
             yield scratch

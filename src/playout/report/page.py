@@ -106,7 +106,7 @@ def scope(verdict: Verdict) -> str:
 def conclusion(verdict: Verdict) -> tuple[str, str]:
     """What may be said of the gain, and the class that colours it."""
     if verdict.baseline is None:
-        return "No gain can be shown" if verdict.withheld else "No baseline was measured", "unsure"
+        return "No gain can be shown" if verdict.doubt else "No baseline was measured", "unsure"
     if verdict.gain is None or verdict.gain.interval is None:
         return "Not tested against the baseline", "unsure"
     low, high = verdict.gain.interval

@@ -47,7 +47,8 @@ from playout.io.json_text import read_json
 from playout.io.terminal import counted
 from playout.io.version import FORMATS
 from playout.parallel.ranks import derive_seed
-from playout.trainer.config import BUFFER_LEARNERS, EvalConfig, RunConfig, RunPlayConfig
+from playout.trainer.config import EvalConfig, RunConfig, RunPlayConfig
+from playout.trainer.defaults import BUFFER_LEARNERS
 from playout.trainer.recipe import (
     Learner,
     Recipe,

@@ -29,7 +29,8 @@ from playout.io.files import file_hash
 from playout.io.folder import RunFolder
 from playout.io.terminal import counted
 from playout.parallel.ranks import derive_seed
-from playout.trainer.config import Q_LEARNERS, EvalConfig, LearnConfig, RunConfig, RunPlayConfig, SampleConfig
+from playout.trainer.config import EvalConfig, LearnConfig, RunConfig, RunPlayConfig, SampleConfig
+from playout.trainer.defaults import Q_LEARNERS
 from playout.trainer.evolution import evolution
 from playout.trainer.play import Player
 from playout.trainer.results import (

@@ -9,8 +9,8 @@ from scipy.integrate import quad
 from scipy.stats import beta
 
 from playout.domains import mouselab
-from playout.domains.mouselab.random_effects import random_effects
-from playout.domains.mouselab.ranking import parameter_recovery
+from playout.domains.mouselab.fitting.random_effects import random_effects
+from playout.domains.mouselab.fitting.ranking import parameter_recovery
 from tests.domains.mouselab.helpers import SMALL, saved
 
 

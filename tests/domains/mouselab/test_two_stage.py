@@ -12,11 +12,11 @@ from scipy.optimize import minimize
 from playout import InputError
 from playout.domains import mouselab
 from playout.domains.mouselab.agent import Agent
-from playout.domains.mouselab.belief_features import BeliefFeatures
 from playout.domains.mouselab.config import EnvConfig
 from playout.domains.mouselab.env_files import env_of
+from playout.domains.mouselab.fitting.belief_features import BeliefFeatures
+from playout.domains.mouselab.fitting.models import find_model
 from playout.domains.mouselab.kernels.two_stage import log_likelihoods, probabilities, room_for
-from playout.domains.mouselab.models import find_model
 from tests.domains.mouselab.helpers import SMALL, as_values, envs, saved, saved_rows, trial, walk
 from tests.domains.mouselab.twins import TwoStageTwin
 

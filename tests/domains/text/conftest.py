@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 import playout
-from playout.domains.text import TextConfig, layers
+from playout.domains.text import TextConfig
+from playout.domains.text.engine import layers
 from tests.tiny_text import PROMPTS, save_model
 
 

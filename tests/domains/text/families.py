@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from playout.core.backend import Backend, seeded_globals
-from playout.domains.text.adapters import Adapters
-from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.queries import Query
+from playout.domains.text.data.queries import Query
+from playout.domains.text.engine.adapters import Adapters
+from playout.domains.text.engine.policy import LanguagePolicy
 
 BACKEND = Backend.of("auto")
 """On a machine with a GPU, these tests run there."""

@@ -9,8 +9,8 @@ import pytest
 
 import playout
 from playout import InputError
-from playout.domains.text.labels import Label, read_labels
-from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
+from playout.domains.text.data.labels import Label, read_labels
+from playout.domains.text.data.prompts import Prompt, read_prompts, write_prompts
 from tests.readers import CHAT, saved
 from tests.tiny_text import PROMPTS, save_model, write_rows
 

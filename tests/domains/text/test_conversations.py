@@ -17,13 +17,13 @@ from transformers import PreTrainedTokenizerFast
 
 from playout import InputError
 from playout.domains.text import TextSampleConfig, sample
-from playout.domains.text.examples import Encoder, as_episodes
+from playout.domains.text.data.labels import Label
+from playout.domains.text.data.prompts import Prompt, read_prompts, write_prompts
+from playout.domains.text.data.queries import PromptFormat
+from playout.domains.text.data.template import Template
 from playout.domains.text.inputs import _template
-from playout.domains.text.labels import Label
-from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
-from playout.domains.text.queries import PromptFormat
+from playout.domains.text.offline.examples import Encoder, as_episodes
 from playout.domains.text.task import notes
-from playout.domains.text.template import Template
 from playout.domains.text.tools import CallReader, Tools, tool_call
 from playout.io.objects import Given
 from tests.tiny_text import TEMPLATE, WORDS, save_model, tokenizer, write_rows

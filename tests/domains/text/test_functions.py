@@ -22,13 +22,14 @@ import playout
 from playout import InputError, PlayoutError
 from playout.core.backend import CPU
 from playout.core.episodes import sequences
-from playout.domains.text import TextConfig, verifiers
+from playout.domains.text import TextConfig
+from playout.domains.text.data.prompts import Prompt
+from playout.domains.text.data.queries import PromptFormat
 from playout.domains.text.dialogue import Dialogue
 from playout.domains.text.metrics import pass_at
-from playout.domains.text.prompts import Prompt
-from playout.domains.text.queries import PromptFormat
 from playout.domains.text.recipe import prepare
-from playout.domains.text.reward_functions import PythonReward, Response
+from playout.domains.text.rewards import verifiers
+from playout.domains.text.rewards.functions import PythonReward, Response
 from playout.domains.text.task import Detokenizer, Note, TextTask, Transcript, notes, transcribed
 from playout.domains.text.tools import Tools, tool_call
 from playout.domains.text.tuned import TunedModel

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.domains.text.labels import Label, Labels, read_labels, write_labels
+from playout.domains.text.data.labels import Label, Labels, read_labels, write_labels
 from tests.tiny_text import tokenizer, write_rows
 
 ASK, YES, NO = (

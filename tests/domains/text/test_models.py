@@ -14,13 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import playout
 from playout.core.backend import seeded_globals
-from playout.domains.text import TextSampleConfig, export, memory, sample
-from playout.domains.text.adapters import Adapters
-from playout.domains.text.decoder import Decoder
-from playout.domains.text.head import Head
+from playout.domains.text import TextSampleConfig, export, sample
+from playout.domains.text.engine import memory
+from playout.domains.text.engine.adapters import Adapters
+from playout.domains.text.engine.decoder import Decoder
+from playout.domains.text.engine.head import Head
+from playout.domains.text.engine.policy import LanguagePolicy
+from playout.domains.text.engine.sampler import BuiltInSampler
 from playout.domains.text.models import Pretrained
-from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
 from playout.io.folder import read_metrics
 from tests.domains.text.families import BACKEND, QUERIES, assert_plain, nudge, tiny

@@ -25,14 +25,14 @@ from playout.domains.text import (
     sample,
     score,
 )
-from playout.domains.text.dpo import read_pairs
-from playout.domains.text.examples import Encoder, as_episodes
-from playout.domains.text.labels import Label
+from playout.domains.text.data.labels import Label
+from playout.domains.text.data.queries import Query
+from playout.domains.text.data.template import Template
 from playout.domains.text.models import Pretrained
-from playout.domains.text.queries import Query
-from playout.domains.text.sft import read_demonstrations
+from playout.domains.text.offline.dpo import read_pairs
+from playout.domains.text.offline.examples import Encoder, as_episodes
+from playout.domains.text.offline.sft import read_demonstrations
 from playout.domains.text.task import TextTask
-from playout.domains.text.template import Template
 from playout.domains.text.tuned import TunedModel
 from tests import kinds
 from tests.domains.text.test_conversations import said

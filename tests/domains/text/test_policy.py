@@ -11,10 +11,10 @@ from playout.algorithms.grpo import GRPO
 from playout.algorithms.optimizer import Optimizer
 from playout.algorithms.ppo import PPO, KLPenalty
 from playout.core.collectors import Rollouts
-from playout.domains.text import head, network
-from playout.domains.text.adapters import Adapters, unadapted
-from playout.domains.text.network import Network
-from playout.domains.text.policy import LanguagePolicy
+from playout.domains.text.engine import head, network
+from playout.domains.text.engine.adapters import Adapters, unadapted
+from playout.domains.text.engine.network import Network
+from playout.domains.text.engine.policy import LanguagePolicy
 from playout.domains.text.task import TextTask
 from tests.domains.text.families import (
     BACKEND,

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playout import InputError
-from playout.domains.text.prompts import Prompt, read_prompts, write_prompts
-from playout.domains.text.queries import PromptFormat
-from playout.domains.text.splits import hold_out
+from playout.domains.text.data.prompts import Prompt, read_prompts, write_prompts
+from playout.domains.text.data.queries import PromptFormat
+from playout.domains.text.data.splits import hold_out
 from tests.tiny_text import TEMPLATE, WORDS, tokenizer, write_rows
 
 TOKENIZER = tokenizer(chat_template=TEMPLATE)

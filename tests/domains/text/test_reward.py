@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import playout
 from playout import InputError
 from playout.domains.text import RewardConfig, TextSampleConfig, sample, score
-from playout.domains.text.labels import Label, read_labels
-from playout.domains.text.reward_metrics import agreement, losses
+from playout.domains.text.data.labels import Label, read_labels
+from playout.domains.text.rewards.metrics import agreement, losses
 from playout.io.folder import read_metrics
 from tests.tiny_text import PROMPTS, WORDS, goodness, save_model, tokenizer, write_rows
 

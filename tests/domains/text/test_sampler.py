@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from playout import Greedy, Sample, rollout
-from playout.domains.text import decoder, sampler
-from playout.domains.text.adapters import unadapted
-from playout.domains.text.kv_cache import KVCache
-from playout.domains.text.network import Network
-from playout.domains.text.sampler import BuiltInSampler
+from playout.domains.text.engine import decoder, sampler
+from playout.domains.text.engine.adapters import unadapted
+from playout.domains.text.engine.kv_cache import KVCache
+from playout.domains.text.engine.network import Network
+from playout.domains.text.engine.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
 from playout.errors import NonFiniteError
 from tests.domains.text.families import BACKEND, FAMILIES, QUERIES, assert_plain, nudge, pair

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 from playout import InputError
 from playout.core.backend import seeded_globals
 from playout.domains.text import TextSampleConfig, sample
-from playout.domains.text.prompts import read_prompts
+from playout.domains.text.data.prompts import read_prompts
 from tests.toys import PLAYOUT
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

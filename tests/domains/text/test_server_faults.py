@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import playout
-from playout.domains.text import server
-from playout.domains.text.server_rollouts import ServerRollouts
+from playout.domains.text.servers import client as server
+from playout.domains.text.servers.collector import ServerRollouts
 from playout.errors import InputError, UnavailableError
 from tests.forked import Forked
 from tests.tiny_text import logged

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import playout
 from playout import Forced, InputError, PlayoutError, rollout
 from playout.domains.text import TextConfig, TextSampleConfig, export, sample, score
-from playout.domains.text.decoder import Decoder
+from playout.domains.text.engine.decoder import Decoder
+from playout.domains.text.engine.policy import LanguagePolicy
 from playout.domains.text.metrics import is_degenerate
-from playout.domains.text.policy import LanguagePolicy
 from playout.domains.text.recipe import prepare
 from playout.io.folder import read_metrics
 from playout.trainer.storage import load_state

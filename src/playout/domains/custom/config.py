@@ -4,19 +4,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count, Natural
-from playout.trainer.config import (
+from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, QConfig, RewardTimeout, RunConfig
+from playout.trainer.defaults import (
     BUFFER_LEARNERS,
     ES_LEARNER,
     POLICY_LEARNERS,
     Q_LEARNERS,
-    BufferConfig,
     BufferLearnerName,
-    ESConfig,
-    LearnConfig,
     Learners,
-    QConfig,
-    RewardTimeout,
-    RunConfig,
     exploration,
 )
 

@@ -23,7 +23,7 @@ from playout.errors import FAILURES, InputError, PlayoutError, describe
 from playout.io.objects import import_object
 from playout.io.watchdog import watched
 from playout.nn.mlp import MLPPolicy, flat_features
-from playout.trainer.config import exploration, resolved
+from playout.trainer.defaults import exploration, resolved
 from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 

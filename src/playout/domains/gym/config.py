@@ -11,16 +11,8 @@ from tyro.conf import Positional, arg
 from playout.errors import InputError, brief
 from playout.io.objects import Given
 from playout.io.settings import Count, Natural, OrObject
-from playout.trainer.config import (
-    ES_LEARNER,
-    POLICY_LEARNERS,
-    Q_LEARNERS,
-    ESConfig,
-    LearnConfig,
-    Learners,
-    QConfig,
-    RunConfig,
-)
+from playout.trainer.config import ESConfig, LearnConfig, QConfig, RunConfig
+from playout.trainer.defaults import ES_LEARNER, POLICY_LEARNERS, Q_LEARNERS, Learners
 
 if TYPE_CHECKING:  # Python may give more than a flag can, and `__post_init__` makes a string of it
     _Arguments = str | Mapping[str, Any]

@@ -29,7 +29,8 @@ from playout.io.objects import Given, import_module, import_object, was_given
 from playout.io.tables import read_table
 from playout.io.terminal import logger
 from playout.nn.mlp import Part, Spaces
-from playout.trainer.config import POLICY_LEARNERS, Q_LEARNERS, RunPlayConfig, resolved, with_defaults
+from playout.trainer.config import RunPlayConfig
+from playout.trainer.defaults import POLICY_LEARNERS, Q_LEARNERS, resolved, with_defaults
 from playout.trainer.play import summary
 from playout.trainer.recipe import (
     MOST_VALIDATION_EPISODES,

@@ -8,14 +8,8 @@ from annotated_types import Interval
 from tyro.conf import Positional, arg
 
 from playout.io.settings import Count, Natural, NonNegative, Positive
-from playout.trainer.config import (
-    ES_DEFAULTS,
-    ESConfig,
-    Learners,
-    RunConfig,
-    Scheduler,
-    Workers,
-)
+from playout.trainer.config import ESConfig, RunConfig, Scheduler, Workers
+from playout.trainer.defaults import ES_DEFAULTS, Learners
 
 Share = Annotated[float, Interval(ge=0, lt=1)]
 TIMEOUT = 300.0

@@ -32,7 +32,8 @@ from playout.domains.inline.units import CompilePool
 from playout.errors import InputError
 from playout.io.files import atomic
 from playout.io.terminal import counted, logger
-from playout.trainer.config import EvalConfig, RunConfig, resolved
+from playout.trainer.config import EvalConfig, RunConfig
+from playout.trainer.defaults import resolved
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, configured
 from playout.trainer.results import Evaluation, Split
 

@@ -5,16 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Interval
 
 from playout.io.settings import Count, Natural
-from playout.trainer.config import (
+from playout.trainer.config import BufferConfig, ESConfig, LearnConfig, RunConfig
+from playout.trainer.defaults import (
     BUFFER_LEARNERS,
     ES_LEARNER,
     POLICY_LEARNERS,
-    BufferConfig,
     BufferLearnerName,
-    ESConfig,
-    LearnConfig,
     Learners,
-    RunConfig,
     exploration,
 )
 

@@ -22,7 +22,8 @@ from playout.domains.maze.task import (
     stack,
 )
 from playout.errors import InputError
-from playout.trainer.config import BUFFER_LEARNERS, SampleConfig, resolved, with_defaults
+from playout.trainer.config import SampleConfig
+from playout.trainer.defaults import BUFFER_LEARNERS, resolved, with_defaults
 from playout.trainer.passfail import pass_fail_recipe
 from playout.trainer.recipe import Recipe, Workspace
 

@@ -10,17 +10,8 @@ from tyro.conf import Positional, arg
 from playout.io.objects import names_object
 from playout.io.settings import Count, Fraction, Natural, NonNegative, Positive
 from playout.trainer import config as training
-from playout.trainer.config import (
-    ES_LEARNER,
-    GRADED,
-    POLICY_LEARNERS,
-    Q_LEARNERS,
-    ESConfig,
-    LearnConfig,
-    Learners,
-    RunConfig,
-    Scheduler,
-)
+from playout.trainer.config import ESConfig, LearnConfig, RunConfig, Scheduler
+from playout.trainer.defaults import ES_LEARNER, GRADED, POLICY_LEARNERS, Q_LEARNERS, Learners
 
 if TYPE_CHECKING:
     from playout.parallel.pool import Pool

@@ -26,7 +26,8 @@ from playout.errors import InputError
 from playout.io.tables import write_table
 from playout.nn.mlp import MLPPolicy, flat_features
 from playout.parallel.ranks import derive_seed
-from playout.trainer.config import EvalConfig, resolved
+from playout.trainer.config import EvalConfig
+from playout.trainer.defaults import resolved
 from playout.trainer.recipe import Recipe, Workspace, rollout_recipe
 from playout.trainer.results import Estimate, Evaluation, Picture, Verdict, return_curves
 

@@ -15,7 +15,7 @@ from playout.domains.mouselab.beliefs import belief_texts
 from playout.domains.mouselab.config import SimulateConfig, YokedConfig
 from playout.domains.mouselab.env import HIDDEN, Array, Env
 from playout.domains.mouselab.env_files import env_of, pricing
-from playout.domains.mouselab.fitted import FittedModel, fitted_model, returns_of
+from playout.domains.mouselab.fitting.fitted import FittedModel, fitted_model, returns_of
 from playout.domains.mouselab.kernels.features import FEATURES, TERM_REWARD
 from playout.domains.mouselab.kernels.play import POLICY
 from playout.domains.mouselab.people import People, Trials, id_column, read_people, read_trials

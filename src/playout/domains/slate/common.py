@@ -24,7 +24,7 @@ from playout.domains.slate.stages import prediction_metrics
 from playout.domains.slate.task import SlateTask, lists_of
 from playout.errors import InputError
 from playout.parallel.ranks import derive_seed
-from playout.trainer.config import with_defaults
+from playout.trainer.defaults import with_defaults
 from playout.trainer.play import Player
 from playout.trainer.recipe import Recipe, Workspace, examples
 from playout.trainer.results import Evaluation, Split

@@ -7,18 +7,8 @@ from tyro.conf import Positional, arg
 
 from playout.io.objects import names_object
 from playout.io.settings import Count, Natural, NonNegative
-from playout.trainer.config import (
-    ES_LEARNER,
-    GRADED,
-    POLICY_LEARNERS,
-    Q_LEARNERS,
-    ESConfig,
-    LearnConfig,
-    Learners,
-    QConfig,
-    RewardTimeout,
-    RunConfig,
-)
+from playout.trainer.config import ESConfig, LearnConfig, QConfig, RewardTimeout, RunConfig
+from playout.trainer.defaults import ES_LEARNER, GRADED, POLICY_LEARNERS, Q_LEARNERS, Learners
 
 LogFormat = Literal["auto", "table", "yandex", "mind", "letor", "npz"]
 GeneratorKind = Literal["pointer", "gru", "mlp"]

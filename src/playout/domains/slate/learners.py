@@ -17,7 +17,7 @@ from playout.domains.slate.config import LogConfig, SlateConfig
 from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.models.generator import Generator, MBCALPolicy
 from playout.domains.slate.task import logged_episodes
-from playout.trainer.config import Q_LEARNERS
+from playout.trainer.defaults import Q_LEARNERS
 from playout.trainer.recipe import (
     Learner,
     Workspace,

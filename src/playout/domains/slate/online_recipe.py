@@ -42,7 +42,8 @@ from playout.domains.slate.task import (
 )
 from playout.errors import InputError, brief
 from playout.io.objects import names_object
-from playout.trainer.config import Q_LEARNERS, EvalConfig, RunPlayConfig, resolved
+from playout.trainer.config import EvalConfig, RunPlayConfig
+from playout.trainer.defaults import Q_LEARNERS, resolved
 from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace, configured, rollouts_of
 from playout.trainer.results import Evaluation

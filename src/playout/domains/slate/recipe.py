@@ -30,7 +30,8 @@ from playout.domains.slate.ordering import Ordering
 from playout.domains.slate.stages import fit_clicks, fit_judge, fit_logging_policy, some
 from playout.domains.slate.task import Attempts, SlateTask, lists_of
 from playout.errors import InputError
-from playout.trainer.config import EvalConfig, RunPlayConfig, resolved, with_defaults
+from playout.trainer.config import EvalConfig, RunPlayConfig
+from playout.trainer.defaults import resolved, with_defaults
 from playout.trainer.play import Player
 from playout.trainer.recipe import Learner, Recipe, Stage, Workspace
 from playout.trainer.results import Evaluation

@@ -101,8 +101,7 @@ class Reranker:
         cells = with_sides(table, self._sides, lambda part: read_cells(part, schema.kinds), "features")
         cells = schema.with_vectors(cells, table.path)
         items, users = schema.items.encode(cells), schema.users.encode(cells)
-        schema.warn_of_unknown([items[1], users[1]], table.path, self._warned)
-        schema.warn_of_lookalikes(cells, [items[1], users[1]], table.path, self._warned)
+        schema.warn_of_unknown(cells, [items[1], users[1]], table.path, self._warned)
 
         limits, extra = None, None
         ids = (

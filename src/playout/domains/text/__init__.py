@@ -38,7 +38,7 @@ def export(
 ) -> None:
     """Write a run's language model or reward model to the new folder `out`, for plain transformers."""
     require_extra("transformers", "text")
-    from playout.domains.text.reward_model import RewardModel
+    from playout.domains.text.rewards.model import RewardModel
     from playout.domains.text.tuned import export_merged
     from playout.io.folder import RunFolder
 
@@ -54,8 +54,8 @@ def score(
     """What `reward`, named as for `playout text train --reward`, gives each response."""
     require_extra("transformers", "text")
     from playout.core.backend import pick_device
-    from playout.domains.text.prompts import Prompt
-    from playout.domains.text.rewards import load_reward
+    from playout.domains.text.data.prompts import Prompt
+    from playout.domains.text.rewards.scoring import load_reward
 
     if isinstance(responses, str) or len(queries) != len(responses) or not responses:
         raise InputError("expected a list of one or more responses, and a list with a query for each")

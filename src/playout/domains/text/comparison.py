@@ -13,12 +13,12 @@ from torch import Tensor
 from playout.core.choose import Sample
 from playout.core.types import Episodes, Setup
 from playout.domains.text.config import TextConfig
+from playout.domains.text.data.queries import Query
 from playout.domains.text.dialogue import Dialogue
-from playout.domains.text.queries import Query
-from playout.domains.text.reward_functions import RewardFunction
-from playout.domains.text.rewards import ClassifierReward, TextReward
-from playout.domains.text.server_check import check_player
-from playout.domains.text.server_sampler import ServerSampler
+from playout.domains.text.rewards.functions import RewardFunction
+from playout.domains.text.rewards.scoring import ClassifierReward, TextReward
+from playout.domains.text.servers.check import check_player
+from playout.domains.text.servers.sampler import ServerSampler
 from playout.domains.text.task import notes, written
 from playout.domains.text.tuned import TunedModel
 from playout.trainer.config import EvalConfig, RunPlayConfig

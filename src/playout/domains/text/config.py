@@ -1,3 +1,5 @@
+"""The settings of each command. Each field is also a flag, and its docstring the help."""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,15 +10,8 @@ from tyro.constructors import PrimitiveConstructorSpec
 from playout.domains.text.defaults import LEARNERS, PRESETS, text_defaults
 from playout.io.objects import needs_consent
 from playout.io.settings import Count, Natural, NonNegative, OrObject, Positive, each
-from playout.trainer.config import (
-    GRADED,
-    LearnConfig,
-    Learners,
-    PlayConfig,
-    RewardTimeout,
-    RunConfig,
-    Servers,
-)
+from playout.trainer.config import LearnConfig, PlayConfig, RewardTimeout, RunConfig, Servers
+from playout.trainer.defaults import GRADED, Learners
 
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"],

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from playout.trainer.config import POLICY_LEARNERS, Learners
+from playout.trainer.defaults import POLICY_LEARNERS, Learners
 
 _GROUP = POLICY_LEARNERS["grpo"]
 LEARNERS: Learners = POLICY_LEARNERS | {

@@ -14,21 +14,19 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from playout.core.choose import Choose, Sample
+from playout.core.choose import Choose
 from playout.core.collectors import Rollout, Sampler
 from playout.core.episodes import sequences
-from playout.core.rollout import rewarded
-from playout.core.types import Episodes, Policy, Reward
-from playout.domains.text.chat import Message, Messages, as_messages, followed, is_message
+from playout.core.types import Episodes
 from playout.domains.text.config import TextConfig
+from playout.domains.text.data.chat import Message, Messages, as_messages, followed, is_message
+from playout.domains.text.data.queries import Query
+from playout.domains.text.data.template import MARK
 from playout.domains.text.models import context_length
-from playout.domains.text.queries import Query
-from playout.domains.text.reward_functions import as_number, taken_by
-from playout.domains.text.server_sampler import ServerSampler
-from playout.domains.text.task import Detokenizer, Note, TextTask, Transcript, transcribed
-from playout.domains.text.template import MARK
+from playout.domains.text.rewards.functions import as_number, taken_by
+from playout.domains.text.servers.sampler import ServerSampler
+from playout.domains.text.task import Detokenizer, Note, TextRollout, TextTask, Transcript, transcribed
 from playout.domains.text.tools import CallReader, Tools, tool_call
 from playout.domains.text.tuned import TunedModel
 from playout.errors import FAILURES, InputError, PlayoutError, RewardError, brief, describe
@@ -120,36 +118,36 @@ class Dialogue:
 
     def __init__(self, config: TextConfig, tuned: TunedModel, texts: Detokenizer) -> None:
         self.template, self.texts, self.max_turns = tuned.template, texts, config.max_turns
-        self.room = context_length(tuned.policy.model.config) or math.inf
+        self.policy, self.room = tuned.policy, context_length(tuned.policy.model.config) or math.inf
         self.tools = Tools(config.tools, config.tool_timeout) if config.tools else None
         self.reader = self.tools and CallReader(self.template, self.tools, texts.task.stop_tokens)
         self.environment = (
             Environment(config.environment, config.reward_timeout) if config.environment else None
         )
 
+    @property
+    def answers(self) -> bool:
+        """Whether anything answers the model. If not, an episode is one turn."""
+        return bool(self.tools or self.environment)
+
     def around(self, sampler: Sampler, servers: ServerSampler | None = None) -> Sampler:
         """With `servers` every rank has all the episodes, so the leader alone calls the user's code."""
-        if not (self.tools or self.environment):
+        if not self.answers:
             return sampler
-        return lambda: partial(self._play, sampler(), servers)
+        shared = servers.shared if servers else None
+        return lambda: TextRollout(partial(self._play, sampler(), servers), shared)
 
     def _play(
         self,
         rollout: Rollout,
         servers: ServerSampler | None,
         task: TextTask,
-        policy: Policy,
         problems: list[Query],
-        *,
+        counts: list[int],
+        choose: Choose,
         rng: torch.Generator,
-        choose: Choose = Sample(),
-        samples: int | Tensor = 1,
-        reward: Reward | None = None,
     ) -> Episodes:
-        counts, room = (
-            torch.as_tensor(samples).expand(len(problems)).tolist(),
-            min(self.room, servers.room if servers else math.inf),
-        )
+        room = min(self.room, servers.room if servers else math.inf)
         live = every = [self._begin(n, query) for n, query in enumerate(problems) for _ in range(counts[n])]
         for turn in range(1, self.max_turns + 1):
             alike = defaultdict(list)  # episodes that have gone the same way share a pass over their tokens
@@ -157,7 +155,7 @@ class Dialogue:
                 alike[tuple(episode.tokens)].append(episode)
             queries, live = [Query([*x]) for x in alike], [x for group in alike.values() for x in group]
             sizes = torch.tensor([*map(len, alike.values())], device=rng.device)
-            drawn = rollout(task, policy, queries, rng=rng, choose=choose, samples=sizes)
+            drawn = rollout(task, self.policy, queries, rng=rng, choose=choose, samples=sizes)
             for episode, tokens, logprobs in zip(
                 live, sequences(drawn), drawn.logprobs.tolist(), strict=True
             ):
@@ -170,8 +168,7 @@ class Dialogue:
             live = [x for x, answer in zip(live, answers, strict=True) if self._add_answer(x, answer, left)]
             if not live:
                 break
-        episodes = transcribed(problems, [x.transcript for x in every], rng.device, choose.temperature)
-        return rewarded(episodes, reward and (partial(servers.shared, reward) if servers else reward))
+        return transcribed(problems, [x.transcript for x in every], rng.device, choose.temperature)
 
     def _begin(self, problem: int, query: Query) -> _Episode:
         figures = dict.fromkeys(["turns", *["tool_calls", "tool_errors"] * bool(self.tools)], 0.0)

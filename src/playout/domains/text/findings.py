@@ -1,28 +1,21 @@
-"""What the report shows of a tuned model and of a reward model."""
+"""What the report shows of a tuned model."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import polars as pl
-from torch import Tensor
 
-from playout.core.intervals import mean_interval
-from playout.domains.text import metrics, reward_metrics
-from playout.domains.text.chat import plain
+from playout.domains.text import metrics
 from playout.domains.text.journal import MANY_CUT_OFF, MOSTLY_FLAT, no_variance_words, read_completions
-from playout.domains.text.labels import Kind, Label
 from playout.io.folder import RunFolder, read_metrics
 from playout.io.terminal import counted
 from playout.trainer.results import (
-    Bars,
     Curves,
     Estimate,
     Evaluation,
     Picture,
-    Scatter,
     Table,
     Verdict,
     estimate_in,
@@ -30,7 +23,6 @@ from playout.trainer.results import (
 
 SHOWN = 6
 _LONGEST = 600  # characters of a text
-_MARGINS = ("least sure third", "middle third", "surest third")
 
 
 def remarks(result: Evaluation, folder: RunFolder, conversations: bool) -> tuple[str, ...]:
@@ -96,7 +88,7 @@ def tuning_pictures(
 
 def before_and_after(tuned: pl.DataFrame, initial: pl.DataFrame) -> Table:
     rows = [
-        [_end(before["query"]), _scored(before["response"], before), _scored(after["response"], after)]
+        [ending(before["query"]), _scored(before["response"], before), _scored(after["response"], after)]
         for before, after in zip(initial.to_dicts(), tuned.to_dicts(), strict=True)
     ]
     caption = "The first test prompts. ⏎ stands for a line break."
@@ -112,91 +104,21 @@ def _during_training(folder: RunFolder) -> list[Table]:
                 next(groupby(update, lambda row: row["prompt"]))[1], key=lambda row: -row["reward"]
             )
             ends = [_scored(row["completion"], row) for row in (group[0], group[-1])]
-            rows.append([f"Update {step}: {_end(group[0]['prompt'])}", *ends])
+            rows.append([f"Update {step}: {ending(group[0]['prompt'])}", *ends])
     caption = f"For the first prompt of some updates. The run's {folder.completions.name} has more."
     columns = ["Prompt", "Best response", "Worst response"]
     return [Table("Responses during training", caption, columns, rows, prose=True)] * bool(rows)
 
 
 def _scored(response: str, sample: dict[str, Any]) -> str:
-    return _start(response).replace("\n", "⏎") + (
+    return opening(response).replace("\n", "⏎") + (
         f"\n[reward {sample['reward']:z.3f}]" if "reward" in sample else ""
     )
 
 
-def reward_verdict(
-    kind: Kind, labels: Sequence[Label], rewards: Tensor, trained_on: Sequence[Label]
-) -> Verdict:
-    """The baseline is length alone, or chance if that does better."""
-
-    def estimate(label: str, opinions: Tensor) -> Estimate:
-        found = reward_metrics.agreement(kind, labels, opinions, trained_on)
-        return Estimate(label, found.mean_return, None if label == "chance" else found.ci95)
-
-    lengths = reward_metrics.by_length(kind, labels, trained_on)
-    rivals = {"length alone": lengths, "chance": 0 * lengths}
-    ours, chooses, seen = estimate("reward model", rewards), kind == "best", labels == trained_on
-    best, other = sorted((estimate(*rival) for rival in rivals.items()), key=lambda rival: -rival.value)
-    interval = reward_metrics.lead(kind, labels, rewards, rivals[best.label])
-    return Verdict(
-        measure="accuracy" if chooses else "Pearson's r",
-        percent=chooses,
-        cases=counted(len(labels), "label"),
-        result=ours,
-        baseline=best,
-        gain=None if seen else Estimate("difference", ours.value - best.value, interval),
-        doubt="A fitted model always does well on its own labels. Test it on others." * seen,
-        others=(other,),
-    )
-
-
-def reward_pictures(kind: Kind, labels: Sequence[Label], rewards: Tensor) -> list[Picture]:
-    """`rewards` are those of all the labels' responses in a row."""
-    table = reward_metrics.by_label(labels, rewards.cpu().double())
-    curves: list[Picture] = [
-        Curves("Loss", "", {"dev": "dev/loss", "training": "train/loss"}),
-        Curves("Accuracy", "", {"dev": "dev/accuracy", "length alone": "dev/length_accuracy"}, percent=True),
-        Curves("Pearson's r", "", {"dev": "dev/pearson", "length alone": "dev/length_pearson"}),
-    ]
-    among = f"Among {counted(len(labels), 'test label')}."
-    if kind != "best":
-        guesses = reward_metrics.predicted(kind, table).tolist()
-        points = [(label.value, guess) for label, guess in zip(labels, guesses, strict=True)]
-        worst = sorted(zip(labels, guesses, strict=True), key=lambda x: -abs(x[0].value - x[1]))[:SHOWN]
-        rows = [
-            [_end(plain(x.prompt)), "\n—\n".join(map(_start, x.texts)), f"{x.value:g}, and {guess:.3g}"]
-            for x, guess in worst
-        ]
-        return [
-            *curves,
-            Scatter("Predictions against labels", among, f"labelled {kind}", f"predicted {kind}", points),
-            Table(
-                "Its largest errors", among, ["Prompt", "Response", "Label, and prediction"], rows, prose=True
-            ),
-        ]
-    top, hits = table.topk(2), reward_metrics.hits(labels, rewards.cpu().double())
-    order, picks = (
-        (top.values[:, 0] - top.values[:, 1]).argsort(stable=True).numpy(),
-        top.indices[:, 0].tolist(),
-    )
-    bars = [
-        Estimate(name, float(hits[part].mean()), mean_interval(hits[part], within=(0, 1)))
-        for name, part in zip(_MARGINS, np.array_split(order, len(_MARGINS)), strict=True)
-        if len(part)
-    ]
-    wrong = [(labels[row], picks[row]) for row in order[::-1] if not hits[row]][:SHOWN]
-    rows = [[_end(plain(x.prompt)), _start(x.texts[int(x.value)]), _start(x.texts[n])] for x, n in wrong]
-    columns = ["Prompt", "The label prefers", "The model prefers"]
-    return [
-        *curves,
-        Bars("Accuracy by confidence", f"By the lead of its favourite response. {among}", bars, percent=True),
-        *[Table("Its surest mistakes", among, columns, rows, prose=True)] * bool(rows),
-    ]
-
-
-def _start(text: str) -> str:
+def opening(text: str) -> str:
     return text[:_LONGEST].strip(" ") + "…" * (len(text) > _LONGEST)
 
 
-def _end(text: str) -> str:
+def ending(text: str) -> str:
     return "…" * (len(text) > _LONGEST) + text[-_LONGEST:].strip(" ")

@@ -10,8 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
-from playout.domains.text.chat import without_nulls
 from playout.domains.text.config import ModelConfig
+from playout.domains.text.data.chat import without_nulls
 from playout.domains.text.models import Pretrained, quiet
 from playout.errors import InputError
 from playout.io.files import system_errors

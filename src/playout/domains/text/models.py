@@ -36,7 +36,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from playout.domains.registry import config_type
 from playout.domains.text.config import ModelConfig
-from playout.domains.text.template import Template
+from playout.domains.text.data.template import Template
 from playout.errors import InputError, require_extra
 from playout.io.files import system_errors
 from playout.io.folder import RunFolder

@@ -10,29 +10,30 @@ from playout.core.batch import fingerprint
 from playout.core.collectors import Informative
 from playout.core.types import Collector, Episodes, Setup
 from playout.domains.text import findings, metrics
-from playout.domains.text.chat import plain
 from playout.domains.text.comparison import Comparison
 from playout.domains.text.config import TextConfig
+from playout.domains.text.data.chat import plain
+from playout.domains.text.data.prompts import Prompt, has_conversations, read_prompts, write_prompts
+from playout.domains.text.data.queries import Query
+from playout.domains.text.data.splits import NONE_HELD_OUT, hold_out
 from playout.domains.text.defaults import response_defaults
 from playout.domains.text.dialogue import Dialogue
 from playout.domains.text.inputs import as_file, is_model, lasting, pinned
 from playout.domains.text.journal import Journal
 from playout.domains.text.models import context_length
-from playout.domains.text.prompts import Prompt, has_conversations, read_prompts, write_prompts
-from playout.domains.text.queries import Query
-from playout.domains.text.rewards import TextReward
-from playout.domains.text.server_check import check_servers
-from playout.domains.text.server_rollouts import ServerRollouts
-from playout.domains.text.server_sampler import ServerSampler
-from playout.domains.text.splits import NONE_HELD_OUT, hold_out
+from playout.domains.text.rewards.scoring import TextReward
+from playout.domains.text.rewards.verifiers import is_shipped
+from playout.domains.text.servers.check import check_servers
+from playout.domains.text.servers.collector import ServerRollouts
+from playout.domains.text.servers.sampler import ServerSampler
 from playout.domains.text.task import Detokenizer
 from playout.domains.text.tools import Tools
 from playout.domains.text.tuned import TunedModel, prompt_format, source_of
-from playout.domains.text.verifiers import is_shipped
 from playout.errors import InputError
 from playout.io.settings import each
 from playout.io.terminal import counted, logger
-from playout.trainer.config import EvalConfig, resolved
+from playout.trainer.config import EvalConfig
+from playout.trainer.defaults import resolved
 from playout.trainer.recipe import (
     Learner,
     Recipe,
@@ -176,9 +177,9 @@ def recipe_and_comparison(config: TextConfig, workspace: Workspace) -> tuple[Rec
         rollouts = rollouts_of(config, workspace, setup, choose=comparison.choose)
         source: Collector[Episodes] = replace(rollouts, sampler=dialogue.around(lambda: tuned.sampler()))
         if config.server:
-            source = ServerRollouts(
-                rollouts, servers(workspace.backend), dialogue, (config.steps or 0) * config.overlap
-            )
+            sampler = servers(workspace.backend)
+            turns = dialogue.around(sampler, sampler) if dialogue.answers else None
+            source = ServerRollouts(rollouts, sampler, turns, (config.steps or 0) * config.overlap)
         source = journal.following(
             source, workspace.folder.completions if workspace.backend.ranks.leads else None
         )

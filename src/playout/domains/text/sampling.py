@@ -11,9 +11,9 @@ from playout.core.backend import Backend
 from playout.core.choose import Sample
 from playout.core.types import Setup
 from playout.domains.text.config import TextSampleConfig
+from playout.domains.text.data.prompts import has_conversations, read_prompts
 from playout.domains.text.defaults import response_defaults
 from playout.domains.text.journal import CutOffs
-from playout.domains.text.prompts import has_conversations, read_prompts
 from playout.domains.text.task import Detokenizer, TextTask
 from playout.errors import require_extra
 from playout.io.files import file_hash
@@ -39,11 +39,11 @@ def player_and_texts(
     prompts = read_prompts(config.prompts, config.prompt_column, quiet=quiet)  # before the slow part
     backend = Backend.of(config.device, config.dtype, ranks=ranks)
 
+    from playout.domains.text.engine.policy import LanguagePolicy
+    from playout.domains.text.engine.sampler import BuiltInSampler
     from playout.domains.text.models import Pretrained, context_length
-    from playout.domains.text.policy import LanguagePolicy
-    from playout.domains.text.sampler import BuiltInSampler
-    from playout.domains.text.server_check import check_player
-    from playout.domains.text.server_sampler import ServerSampler
+    from playout.domains.text.servers.check import check_player
+    from playout.domains.text.servers.sampler import ServerSampler
     from playout.domains.text.tuned import TunedModel, prompt_format
 
     source, run, tuned = (

@@ -1,17 +1,20 @@
 """Writing a response, as a task: each action is a token."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from playout.core.choose import Choose, Sample
 from playout.core.episodes import sequences
-from playout.core.types import Episodes, Step
-from playout.domains.text.chat import Messages, plain
-from playout.domains.text.queries import Query, decode
+from playout.core.rollout import rewarded
+from playout.core.types import Episodes, Policy, Reward, Step
+from playout.domains.text.data.chat import Messages, plain
+from playout.domains.text.data.queries import Query, decode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -172,3 +175,30 @@ class Detokenizer:
     def show(self, episodes: Episodes, row: int) -> str:
         found = self.columns(episodes.select(torch.tensor([row])))
         return "\n".join(["=" * 80, *(found[key][0].replace("\n", "⏎") for key in ("query", "response"))])
+
+
+@dataclass(eq=False)
+class TextRollout:
+    """`rollout`, for a sampler that has its own copy of the policy."""
+
+    draw: Callable[[TextTask, list[Query], list[int], Choose, torch.Generator], Episodes]
+    """Samples so many responses to each query."""
+    shared: Callable[[Reward, Episodes], Tensor] | None = None
+    """Divides the rewarding among the ranks, if each has all the episodes."""
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        task: TextTask,
+        policy: Policy,
+        problems: list[Query],
+        *,
+        rng: torch.Generator,
+        choose: Choose = Sample(),
+        samples: int | Tensor = 1,
+        reward: Reward | None = None,
+    ) -> Episodes:
+        drawn = self.draw(
+            task, problems, torch.as_tensor(samples).expand(len(problems)).tolist(), choose, rng
+        )
+        return rewarded(drawn, partial(self.shared, reward) if reward and self.shared else reward)

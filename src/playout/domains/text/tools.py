@@ -17,9 +17,9 @@ from transformers.utils.chat_template_utils import (
     get_json_schema,
 )
 
-from playout.domains.text.chat import Message, as_messages
-from playout.domains.text.queries import decode
-from playout.domains.text.template import ADVICE, MARK, Template, shared_length
+from playout.domains.text.data.chat import Message, as_messages
+from playout.domains.text.data.queries import decode
+from playout.domains.text.data.template import ADVICE, MARK, Template, shared_length
 from playout.errors import FAILURES, InputError, RewardError, brief
 from playout.io.json_text import SURROGATE
 from playout.io.objects import import_object

@@ -12,15 +12,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from playout.core.backend import CPU, Backend, seeded_globals
-from playout.domains.text.adapters import Adapters, merged_weights, store_only_what_learns, unadapted
 from playout.domains.text.config import ModelConfig
-from playout.domains.text.layers import blocks
+from playout.domains.text.data.queries import PromptFormat
+from playout.domains.text.data.template import Template
+from playout.domains.text.engine.adapters import Adapters, merged_weights, store_only_what_learns, unadapted
+from playout.domains.text.engine.layers import blocks
+from playout.domains.text.engine.policy import LanguagePolicy
+from playout.domains.text.engine.sampler import BuiltInSampler
 from playout.domains.text.models import Pretrained, context_length, saving, vocabulary_size
-from playout.domains.text.policy import LanguagePolicy
-from playout.domains.text.queries import PromptFormat
-from playout.domains.text.sampler import BuiltInSampler
 from playout.domains.text.task import TextTask
-from playout.domains.text.template import Template
 from playout.errors import InputError
 from playout.io.folder import RunFolder, draft_run, publish
 from playout.io.terminal import logger

@@ -11,14 +11,14 @@ from playout import InputError
 from playout.core.backend import CPU
 from playout.core.collectors import next_rows
 from playout.domains.text import DPOConfig, LoopConfig, RewardConfig, SFTConfig
-from playout.domains.text.dpo import read_pairs
+from playout.domains.text.data.labels import read_labels
 from playout.domains.text.labelling.answers import Question
 from playout.domains.text.labelling.head import Head
 from playout.domains.text.labelling.learned import Features
 from playout.domains.text.labelling.schedule import Schedule
-from playout.domains.text.labels import read_labels
 from playout.domains.text.models import Pretrained
-from playout.domains.text.sft import read_demonstrations
+from playout.domains.text.offline.dpo import read_pairs
+from playout.domains.text.offline.sft import read_demonstrations
 from tests.labelling import OUT, choose, questions, rows, stocked
 from tests.tiny_text import PROMPTS, goodness, logged, write_rows
 

@@ -16,6 +16,7 @@ from playout.domains.inline.compiler.objects import BITCODE, is_measurable, pair
 from playout.domains.inline.compiler.process import CompileError, run
 from playout.domains.inline.compiler.responses import expanded
 from playout.domains.inline.decisions import Tuned
+from playout.io.files import atomic
 from playout.io.terminal import counted
 
 
@@ -90,10 +91,6 @@ def _changed_since(began: float, path: str) -> bool:
 
 
 def replace(path: Path, data: bytes) -> None:
-    scratch = path.with_name(f".playout-{os.getpid()}.partial")
-    try:
+    with atomic(path) as scratch:
         scratch.write_bytes(data)
         scratch.chmod(path.stat().st_mode)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)

@@ -139,9 +139,8 @@ def read_requests(path: Path, schema: Schema, allow_pickle: bool, data: Path = P
     }
     features = schema.with_vectors(log.features, path).cast(rounded)  # type: ignore[arg-type]
     requests = _requests(replace(log, features=features), events, schema)
-    schema.warn_of_unknown(
-        [side.categories.numpy() for side in (requests.pool.items, requests.pool.users)], path, set()
-    )
+    codes = [side.categories.numpy() for side in (requests.pool.items, requests.pool.users)]
+    schema.warn_of_unknown(features, codes, path, set())
     return requests
 
 

@@ -74,6 +74,13 @@ class Category:
         """Each value by its `folded` form, unless they are as many as ids."""
         return {} if self.slots or len(self.values) > _NAMES else {folded(x): x for x in self.values}
 
+    def lookalike(self, cells: pl.Series) -> tuple[str, str] | None:
+        """The first new value that is a known one but for its spelling, and that one."""
+        for name in map(category, dict.fromkeys(cells.to_list()) if self.spellings else ()):
+            if (known := self.spellings.get(folded(name), name)) != name and name not in self.values:
+                return name, known
+        return None
+
 
 @dataclass(frozen=True)
 class Features:
@@ -206,32 +213,26 @@ class Schema:
                 )
         return cells
 
-    def warn_of_unknown(self, codes: Sequence[NDArray[np.int32]], source: Path, warned: set[str]) -> None:
-        """Name each category that has no value from training. Those in `warned` have been named before."""
+    def warn_of_unknown(
+        self, cells: pl.DataFrame, codes: Sequence[NDArray[np.int32]], source: Path, warned: set[str]
+    ) -> None:
+        """Name each category whose values are all new, or new only in spelling. `warned` has those named."""
         for features, side in zip((self.items, self.users), codes, strict=True):
-            highest = side.max(0).tolist()
-            for column, code in zip(features.categories, highest, strict=False):
-                if column.values and not (code > 0 or column.slots or column.name in warned):
-                    warned.add(column.name)
+            ranges = zip(features.categories, side.min(0).tolist(), side.max(0).tolist(), strict=False)
+            for column, lowest, highest in ranges:
+                if column.name in warned:
+                    continue
+                if column.values and not (highest > 0 or column.slots):
                     _log.warning(
                         "%s: no %s here is known from training, which had values such as %s. "
                         "The ranks rest on the other columns.",
                         *(source, column.name, brief(column.values[0])),
                     )
-
-    def warn_of_lookalikes(
-        self, cells: pl.DataFrame, codes: Sequence[NDArray[np.int32]], source: Path, warned: set[str]
-    ) -> None:
-        """Name a new value that is a known one but for its spelling, once for each column."""
-        for features, side in zip((self.items, self.users), codes, strict=True):
-            for column, lowest in zip(features.categories, side.min(0).tolist(), strict=False):
-                if lowest < 0 and column.spellings and column.name not in warned:
-                    for name in map(category, cells.get_column(column.name).to_list()):
-                        if (known := column.spellings.get(folded(name), name)) != name not in column.values:
-                            warned.add(column.name)
-                            message = "%s: in %s, %s is new, and does not count as training's %s"
-                            _log.warning(message, source, column.name, brief(name), brief(known))
-                            break
+                    warned.add(column.name)
+                elif lowest < 0 and (alike := column.lookalike(cells.get_column(column.name))):
+                    message = "%s: in %s, %s is new, and does not count as training's %s"
+                    _log.warning(message, source, column.name, *map(brief, alike))
+                    warned.add(column.name)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

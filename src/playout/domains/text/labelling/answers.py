@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from playout.domains.text.chat import Text
+from playout.domains.text.data.chat import Text
 
 Verdict = Literal["best", "edited", "same", "bad", "skip"]
 """A response was chosen, or rewritten; none is better than the rest; all are bad; or there is no label."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
 
-from playout.domains.text.chat import Text, plain
+from playout.domains.text.data.chat import Text, plain
 from playout.domains.text.labelling.answers import Verdict
 from playout.domains.text.labelling.store import Store
 from playout.domains.text.labelling.summary import summarize, win_rate

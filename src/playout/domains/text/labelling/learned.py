@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from playout.core.backend import Backend, seeded_globals
-from playout.domains.text.chat import Text
+from playout.domains.text.data.chat import Text
+from playout.domains.text.data.prompts import Prompt
+from playout.domains.text.engine.layers import blocks, speed_up
 from playout.domains.text.labelling.answers import Answer, Question
 from playout.domains.text.labelling.head import Choices, Head, cross_validated
-from playout.domains.text.layers import blocks, speed_up
 from playout.domains.text.models import Pretrained, input_limit
-from playout.domains.text.prompts import Prompt
-from playout.domains.text.reward_functions import Parts, Response, RewardFunction
-from playout.domains.text.reward_model import PairEncoder, in_length_buckets
+from playout.domains.text.rewards.functions import Parts, Response, RewardFunction
+from playout.domains.text.rewards.model import PairEncoder, in_length_buckets
 from playout.errors import NonFiniteError
 from playout.trainer.storage import load_state, save_state
 

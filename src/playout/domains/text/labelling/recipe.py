@@ -12,6 +12,7 @@ import polars as pl
 from playout.core.types import Metrics
 from playout.domains.text import metrics
 from playout.domains.text import recipe as tuning
+from playout.domains.text.data.queries import Query
 from playout.domains.text.inputs import is_model, lasting
 from playout.domains.text.labelling import findings
 from playout.domains.text.labelling.answers import Question
@@ -24,12 +25,12 @@ from playout.domains.text.labelling.schedule import Schedule
 from playout.domains.text.labelling.store import Store, read_answers
 from playout.domains.text.labelling.writer import Writer, question_about
 from playout.domains.text.models import Pretrained
-from playout.domains.text.queries import Query
-from playout.domains.text.reward_functions import RewardFunction
+from playout.domains.text.rewards.functions import RewardFunction
 from playout.errors import InputError
 from playout.io.files import file_hash
 from playout.io.terminal import logger
-from playout.trainer.config import EvalConfig, with_defaults
+from playout.trainer.config import EvalConfig
+from playout.trainer.defaults import with_defaults
 from playout.trainer.recipe import Learner, Recipe, Workspace
 from playout.trainer.results import Evaluation, Picture
 

@@ -9,9 +9,9 @@ from playout.core.backend import Backend
 from playout.core.choose import Choose
 from playout.core.collectors import Rollout, Rollouts, next_rows
 from playout.core.types import Policy
-from playout.domains.text.chat import OPTIONS
+from playout.domains.text.data.chat import OPTIONS
+from playout.domains.text.data.queries import Query
 from playout.domains.text.labelling.answers import Question
-from playout.domains.text.queries import Query
 from playout.domains.text.task import Detokenizer, written
 
 AT_ONCE = 8

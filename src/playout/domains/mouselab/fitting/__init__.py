@@ -1,0 +1,1 @@
+"""Models of people's clicks: fitting, comparing and simulating them."""

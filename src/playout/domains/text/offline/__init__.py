@@ -1,0 +1,1 @@
+"""Learning from responses that someone else wrote: SFT and DPO."""

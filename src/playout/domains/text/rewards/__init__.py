@@ -1,0 +1,1 @@
+"""What scores a response: functions, verifiers, classifiers, and reward models with their training."""
