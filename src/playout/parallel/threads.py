@@ -12,6 +12,7 @@ from typing import Any
 from playout.errors import describe
 
 AT_ONCE = 256
+_STARTING = threading.Lock()
 
 
 def at_once(calls: Sequence[Callable[[], Any]], most: int = AT_ONCE) -> "AsyncResult[list[Any]]":
@@ -37,7 +38,8 @@ def awaited(found: Any) -> Any:
         except SystemExit as error:  # which would stop the loop
             raise RuntimeError(describe(error)) from error
 
-    future = asyncio.run_coroutine_threadsafe(wait(), _loop())
+    with _STARTING:  # or two first callers would each start a loop
+        future = asyncio.run_coroutine_threadsafe(wait(), _loop())
     try:
         return future.result()
     finally:

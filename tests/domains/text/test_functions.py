@@ -35,6 +35,8 @@ from playout.domains.text.tools import Tools, tool_call
 from playout.domains.text.tuned import TunedModel
 from playout.io.folder import RunFolder, read_metrics
 from playout.io.objects import Given
+from playout.parallel import threads
+from playout.trainer.defaults import resolved
 from tests.domains.text.test_conversations import family, said
 from tests.kinds import learned
 from tests.tiny_text import PROMPTS, WORDS, goodness, logged, save_model, tokenizer, write_rows
@@ -123,6 +125,17 @@ def test_async_rewards_run_at_once_even_under_a_running_loop(tune):
     assert (found["reward"], found["reward/meets"], found["reward/meets-2"]) == (2, 1, 1)
 
 
+def test_coroutines_that_come_first_together_share_one_loop(monkeypatch):
+    make = asyncio.new_event_loop
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: time.sleep(0.1) or make())
+    threads._loop.cache_clear()
+
+    async def loop():
+        return asyncio.get_running_loop()
+
+    assert len({*threads.at_once([lambda: threads.awaited(loop())] * 4).get()}) == 1
+
+
 def test_a_run_says_when_equal_rewards_are_why_it_learned_nothing(tune, caplog):
     tune(reward=lambda completions: [None] * len(completions), steps=10, response_length=1)
     assert "no reward judged the query" in caplog.text
@@ -202,6 +215,21 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass(k):
 def test_the_shipped_verifiers(name, response, answer, expected):
     assert verifiers.SHIPPED[name](["?"], [response], answer=[answer]) == [expected]
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "coefficient"),
+    [
+        ({"reward": "exact"}, 0),
+        ({"reward": ("exact", "math")}, 0),
+        ({"reward": ("exact", "mine.py:brief")}, 0.1),
+        ({"reward": "exact", "kl_target": 4}, 0.1),
+        ({"reward": "exact", "reference": "other"}, 0.1),
+        ({"reward": "exact", "kl_coef": 0.3}, 0.3),
+    ],
+)
+def test_checked_answers_alone_have_no_kl_penalty(settings, coefficient):
+    assert resolved(TextConfig(model="any", prompts=Path("any"), **settings)).kl_coef == coefficient
 
 
 def test_a_shipped_reward_is_not_hidden_by_a_folder_of_its_name(tune):
