@@ -3,6 +3,7 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from playout import InputError
 from playout.domains.inline.compiler import clang as channel
+from playout.domains.inline.compiler import process
 from playout.domains.inline.compiler.calls import ask_by_name, in_turn
 from playout.domains.inline.compiler.clang import (
     BLOCKS,
@@ -277,3 +279,16 @@ def test_a_full_disk_is_not_the_modules_fault(sources):
 def test_clang_is_known_through_a_link():
     Path("cc").symlink_to(probe("clang-22").path)
     assert [is_clang(name) for name in ("./cc", "arm-none-eabi-clang++", "g++", "clang-cl")] == [1, 1, 0, 0]
+
+
+def test_what_was_printed_before_a_question_is_heard_before_it(monkeypatch):
+    """The remark that names a call, and its question, both come between a poll and its read."""
+    heard, read = [], os.read
+    monkeypatch.setattr(os, "read", lambda *arguments: time.sleep(0.3) or read(*arguments))
+    with process.pipe() as (questions, end):
+        channel = f"/proc/{os.getpid()}/fd/{end}"
+        script = (
+            f"printf header, > {channel}; sleep 0.1; printf remark; printf question > {channel}; sleep 0.5"
+        )
+        process.run(["sh", "-c", script], 20, readers={questions: heard.append}, overhear=heard.append)
+    assert b"".join(heard).index(b"remark") < b"".join(heard).index(b"question")

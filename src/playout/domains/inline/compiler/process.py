@@ -18,6 +18,7 @@ from typing import Any
 from playout.errors import PlayoutError
 
 _TICK = 0.25
+Reader = Callable[[bytes], None]
 
 
 class CompileError(PlayoutError):
@@ -72,8 +73,8 @@ def run(
     timeout: float,
     *,
     folder: str | None = None,
-    readers: Mapping[int, Callable[[bytes], None]] | None = None,
-    overhear: Callable[[bytes], None] = lambda data: None,
+    readers: Mapping[int, Reader] | None = None,
+    overhear: Reader = lambda data: None,
 ) -> str:
     """Run `command` in `folder` and return what it printed. A failure is a `CompileError`.
 
@@ -91,7 +92,7 @@ def run(
     try:
         with _apart(command, cwd=folder, **streams) as child:
             assert child.stdout is not None
-            _listen({**(readers or {}), child.stdout.fileno(): hear}, timeout)
+            _listen(readers or {}, child.stdout.fileno(), hear, timeout)
             status = child.wait(timeout)
     except subprocess.TimeoutExpired:
         raise CompileError(f"{command[0]} did not finish in {timeout:g} s") from None
@@ -115,17 +116,21 @@ def _check_room(status: int, printed: str) -> None:
             raise OSError(number, os.strerror(number), tempfile.gettempdir())
 
 
-def _listen(readers: Mapping[int, Callable[[bytes], None]], timeout: float) -> None:
-    """Pass on what arrives until one of the streams ends. The last is polled last and read first."""
-    poller = select.poll()
-    for descriptor in readers:
-        poller.register(descriptor, select.POLLIN)
+def _listen(readers: Mapping[int, Reader], output: int, hear: Reader, timeout: float) -> None:
+    """Pass on what arrives until one of the streams ends."""
+    every, printing = select.poll(), select.poll()
+    for descriptor in (*readers, output):
+        every.register(descriptor, select.POLLIN)
+    printing.register(output, select.POLLIN)
     left, last = timeout, time.monotonic()
     while left > 0:
-        for descriptor, _ in reversed(poller.poll(1000 * min(left, _TICK))):
+        for descriptor, _ in every.poll(1000 * min(left, _TICK))[:1]:
             if not (data := os.read(descriptor, 1 << 16)):
                 return
-            readers[descriptor](data)
+            # Only now, since the read may have got more than the poll saw, and more may have been printed.
+            while descriptor != output and printing.poll(0) and (earlier := os.read(output, 1 << 16)):
+                hear(earlier)
+            readers.get(descriptor, hear)(data)
         now = time.monotonic()
         left, last = left - min(now - last, 2 * _TICK), now
     raise subprocess.TimeoutExpired("", timeout)
