@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from playout import Greedy, Sample, rollout
+from playout.domains.text.data.queries import Query
 from playout.domains.text.engine import decoder, sampler
 from playout.domains.text.engine.adapters import unadapted
 from playout.domains.text.engine.kv_cache import KVCache
@@ -32,6 +33,19 @@ def test_with_adapters_and_waiting_rows_it_equals_a_plain_pass(family):
     episodes = draw(policy)
     assert episodes.lengths.unique().numel() > 2
     assert_plain(plain, episodes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_start_that_prompts_share_is_computed_once_and_changes_nothing(family):
+    (policy, plain), sizes = pair(family), []
+    queries = [Query([3, 4, 5, 2, *rest]) for rest in ([6], [7, 3, 3], [], [6])]
+    episodes = BuiltInSampler(policy)()(RAGGED, policy, queries, rng=BACKEND.rng(0), samples=2)
+    assert_plain(plain, episodes)
+    assert_plain(plain, episodes, policy.logprobs(episodes))
+    if family == "llama":
+        policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+        BuiltInSampler(policy)()(TextTask(1), policy, queries, rng=BACKEND.rng(0))
+        assert sizes == [3 + 2 + 4 + 1 + 2, 4]
 
 
 @pytest.mark.parametrize("choose", [Sample(0.7), Greedy()])
@@ -79,7 +93,7 @@ def test_a_snapshot_keeps_its_weights_and_the_next_has_the_new_ones(monkeypatch,
     old = snapshots()
     nudge(policy)
     assert_plain(plain, draw(policy, play=old))
-    snapshots.spare.append(old.snapshot)
+    snapshots.spare.append(old.draw.__self__)
     assert_plain(nudge(plain), draw(policy, play=snapshots()))
 
 
@@ -87,7 +101,7 @@ def test_with_no_room_for_a_copy_the_policy_itself_decodes(monkeypatch):
     monkeypatch.setattr(sampler, "free_bytes", lambda device: 0)
     policy, plain = pair("llama", rank=2)
     play = BuiltInSampler(policy)()
-    assert play.snapshot.policy is policy
+    assert play.draw.__self__.policy is policy
     assert_plain(plain, draw(policy, play=play))
 
 

@@ -1,4 +1,4 @@
-"""Attention over texts laid end to end, with no padding and each prompt once.
+"""Attention over texts laid end to end, with no padding, and with each prompt and their common start once.
 
 It is the one part of a model that is replaced. The model is given N tokens as N texts of one token,
 with their positions and a `Layout`, which transformers hands on to the function registered here.
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from playout.domains.text.data.template import shared_length
 
 try:
     from torch.nn.attention.varlen import varlen_attn
@@ -96,14 +98,35 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rule: Rule) 
 
 
 class Span(NamedTuple):
-    """The places of some consecutive tokens in a pass, and of the prompt that they continue, if any."""
+    """The places of some consecutive tokens in a pass, and of the earlier parts of their text."""
 
     own: range
-    prompt: range = range(0)
+    earlier: tuple[range, ...] = ()
+
+    @property
+    def position(self) -> int:
+        """Of its first token, within its text."""
+        return sum(map(len, self.earlier))
 
     @property
     def keys(self) -> int:
-        return len(self.prompt) + len(self.own)
+        return self.position + len(self.own)
+
+
+def common_start(prompts: Sequence[list[int]]) -> int:
+    """How many tokens they all begin with, such as a system message. Each keeps one of its own."""
+    first, last = min(prompts), max(prompts)
+    return min(shared_length(first, last), min(map(len, prompts)) - 1) if len(prompts) > 1 else 0
+
+
+def lay_out(prompts: Sequence[list[int]]) -> tuple[list[int], list[Span]]:
+    """Their tokens end to end, with their common start once. Its span comes first, and then one for each."""
+    start = range(common_start(prompts))
+    tokens, spans = prompts[0][: len(start)], [Span(start)]
+    for prompt in prompts:
+        spans.append(Span(range(len(tokens), len(tokens) + len(prompt) - len(start)), (start,)))
+        tokens += prompt[len(start) :]
+    return tokens, spans
 
 
 class Packed:
@@ -115,7 +138,7 @@ class Packed:
 
     @property
     def positions(self) -> Tensor:
-        return self._joined([range(len(span.prompt), span.keys) for span in self.spans] + self.spare)
+        return self._joined([range(span.position, span.keys) for span in self.spans] + self.spare)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if rule.cap is None and _has_varlen(query, value):
@@ -135,7 +158,7 @@ class Packed:
         return torch.cat(parts).index_select(0, places)
 
     def _varlen(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """FlashAttention aligns a span's last query with its last key, so its prompt's keys go in front."""
+        """FlashAttention aligns a span's last query with its last key, so the earlier keys go in front."""
         keys, *bounds = self._ragged
         key, value = key.index_select(0, keys), value.index_select(0, keys)
         window = (rule.window - 1 if rule.window else -1, 0)
@@ -147,7 +170,7 @@ class Packed:
         queries, keys = [len(span.own) for span in self.spans], [span.keys for span in self.spans]
         starts = ([*accumulate(x, initial=0)] for x in (queries, keys))
         query_starts, key_starts = (torch.tensor(x, dtype=torch.int32, device=self.device) for x in starts)
-        places = self._joined([part for span in self.spans for part in (span.prompt, span.own)])
+        places = self._joined([part for span in self.spans for part in (*span.earlier, span.own)])
         return places, query_starts, key_starts, max(queries), max(keys)
 
     @cached_property
@@ -163,7 +186,7 @@ class Packed:
             height, width = _size(batch)
             for span in batch:
                 queries += [span.own, range(height - len(span.own))]
-                keys += [span.prompt, span.own, range(width - span.keys)]
+                keys += [*span.earlier, span.own, range(width - span.keys)]
                 places[span], count = range(count, count + len(span.own)), count + height
         return (
             self._joined(queries),
@@ -195,7 +218,7 @@ def _alike(spans: Sequence[Span], padding: int) -> Iterator[list[Span]]:
 def _distances(batch: Sequence[Span], device: torch.device) -> Tensor:
     """[spans, 1, queries, keys]: how far each key lies before each query. Padding repeats the last query."""
     queries, keys = (torch.arange(size, device=device, dtype=torch.int32) for size in _size(batch))
-    first, last = queries.new_tensor([[len(span.prompt), span.keys - 1] for span in batch]).T[..., None]
+    first, last = queries.new_tensor([[span.position, span.keys - 1] for span in batch]).T[..., None]
     return (first + queries).minimum(last)[:, None, :, None] - keys
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from playout.core.choose import MIN_TEMPERATURE, pick, uniforms
+from playout.domains.text.engine.attention import common_start
 from playout.domains.text.engine.kv_cache import Capacity, Decode, KVCache, Prefill, Seat
 from playout.domains.text.engine.network import Network
 from playout.errors import is_out_of_memory
@@ -93,15 +94,15 @@ class Decoder:
             finished = self._advance(rows, sheet, stops, temperature)
 
     def _prefill(self, prompts: dict[int, list[int]]) -> None:
+        start = common_start([*prompts.values()]) if prompts else 0
         while prompts:
-            slots, lengths, tokens = [], [], list[int]()
+            taken, size = dict[int, list[int]](), start
             for slot in [*prompts]:
-                if not tokens or len(tokens) + len(prompts[slot]) <= self.max_tokens:
-                    slots.append(slot)
-                    lengths.append(len(prompts[slot]))
-                    tokens += prompts.pop(slot)
-            layout = Prefill(self.cache, slots, lengths)
-            self.network.packed(self.tokens.new_tensor(tokens), layout.positions, layout)
+                if not taken or size + len(prompts[slot]) - start <= self.max_tokens:
+                    taken[slot] = prompts.pop(slot)
+                    size += len(taken[slot]) - start
+            layout = Prefill(self.cache, taken)
+            self.network.packed(layout.tokens, layout.positions, layout)
 
     def _advance(
         self, rows: list[_Row], sheet: Sheet, stops: set[int], temperature: float | None

@@ -1,13 +1,13 @@
 """A KV cache that is allocated once, and stores a prompt once however many rows continue it."""
 
-from collections.abc import Sequence
-from itertools import accumulate, count, pairwise
+from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from playout.domains.text.engine.attention import Packed, Rule, Span
+from playout.domains.text.engine.attention import Packed, Rule, lay_out
 
 
 class Capacity(NamedTuple):
@@ -76,17 +76,19 @@ class KVCache:
 
 
 class Prefill(Packed):
-    """The layout of a pass over prompts, which stores their keys and values in the given `slots`."""
+    """The layout of a pass over prompts, given by their slots, which stores their keys and values there."""
 
-    def __init__(self, cache: KVCache, slots: Sequence[int], lengths: Sequence[int]) -> None:
-        super().__init__([Span(range(*x)) for x in pairwise(accumulate(lengths, initial=0))], cache.device)
-        self.cache, self.calls = cache, count()
-        owners = [slot for slot, length in zip(slots, lengths, strict=True) for _ in range(length)]
-        self.places = (torch.tensor(owners, device=cache.device), slice(None), self.positions)
+    def __init__(self, cache: KVCache, prompts: Mapping[int, list[int]]) -> None:
+        tokens, spans = lay_out([*prompts.values()])
+        super().__init__(spans, cache.device)
+        self.cache, self.calls, self.tokens = cache, count(), cache.prompt.new_tensor(tokens)
+        owners = cache.prompt.new_tensor([slot for slot, prompt in prompts.items() for _ in prompt])
+        self.sources = self._joined([part for span in spans[1:] for part in (*span.earlier, span.own)])
+        self.places = (owners, slice(None), self.positions[self.sources])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        layer = self.cache.layer(next(self.calls), key, value)
-        layer.prompt_keys[self.places], layer.prompt_values[self.places] = key, value
+        layer, sources = self.cache.layer(next(self.calls), key, value), self.sources
+        layer.prompt_keys[self.places], layer.prompt_values[self.places] = key[sources], value[sources]
         return super().attend(query, key, value, rule)
 
 

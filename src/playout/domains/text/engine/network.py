@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from playout.domains.text.engine.attention import Layout, Packed, Span
+from playout.domains.text.engine.attention import Layout, Packed, Span, lay_out
 from playout.domains.text.engine.head import Head
 from playout.domains.text.engine.layers import ROW_STEP
 
@@ -121,15 +121,13 @@ class Network:
         groups = [group for group in groups if group.continuations]
         if _longest(groups) > self.packs_up_to:
             return self._padded_states(groups)
-        tokens: list[int] = []
-        spans, wanted = [], []
-        for prompt, continuations in groups:
-            spans.append(Span(shared := range(len(tokens), len(tokens) + len(prompt))))
-            tokens += prompt
-            for continuation in continuations:
-                spans.append(Span(own := range(len(tokens), len(tokens) + len(continuation)), shared))
+        (tokens, spans), wanted = lay_out([group.prompt for group in groups]), []
+        for group, prompt in zip(groups, spans[1:], strict=True):
+            for continuation in group.continuations:
+                own = range(len(tokens), len(tokens) + len(continuation))
+                spans.append(Span(own, (*prompt.earlier, prompt.own)))
                 tokens += continuation
-                wanted += [shared[-1], *own]
+                wanted += [prompt.own[-1], *own]
         spare = -len(tokens) % ROW_STEP if self.device.type == "cpu" else 0  # oneDNN compiles for each size
         layout = Packed(spans, self.device, spare)
         found = self.packed(torch.tensor(tokens + [0] * spare, device=self.device), layout.positions, layout)

@@ -14,6 +14,7 @@ from playout.core.batch import take
 from playout.core.episodes import sequences
 from playout.core.types import Episodes, Output, Scores
 from playout.domains.text.data.queries import Query
+from playout.domains.text.engine.attention import common_start
 from playout.domains.text.engine.layers import checkpointing
 from playout.domains.text.engine.memory import token_budget
 from playout.domains.text.engine.network import Group, Padded
@@ -34,14 +35,16 @@ class _Size(NamedTuple):
     prompt: int
     response: int
     """Less its last token, which nothing is predicted from."""
+    common: int
+    """The start of the prompt that all the others have too."""
 
 
 def _sizes(episodes: Episodes) -> list[_Size]:
+    prompts = {problem: episodes.problems[problem].tokens for problem in episodes.problem.tolist()}
     rows = zip(episodes.problem.tolist(), episodes.lengths.tolist(), notes(episodes), strict=True)
+    common = common_start([*prompts.values()])
     return [
-        _Size(
-            problem, len(episodes.problems[problem].tokens), length - 1 + sum(map(len, note.shown.values()))
-        )
+        _Size(problem, len(prompts[problem]), length - 1 + sum(map(len, note.shown.values())), common)
         for problem, length, note in rows
     ]
 
@@ -157,9 +160,9 @@ class LanguagePolicy(nn.Module):
         longest = max(size.prompt + size.response for size in sizes)
         if longest > self.network.packs_up_to:
             return longest * len(sizes)
-        prompts = {size.problem: size.prompt for size in sizes}
+        prompts = {size.problem: size.prompt - size.common for size in sizes}
         passes = 2 if longest > self.network.rope_switch else 1
-        return passes * (sum(prompts.values()) + sum(size.response for size in sizes))
+        return passes * (sizes[0].common + sum(prompts.values()) + sum(size.response for size in sizes))
 
     def _next(self, texts: Padded, cache: Any) -> tuple[Output, Any]:
         network, lengths = self.network, texts.real.sum(1)

@@ -111,8 +111,8 @@ def _with_head(network: Network, layer: nn.Module) -> Network:
 def _decoded(network: Network, groups: list[Group], windows: set[int | None]) -> Tensor:
     """Through the KV cache. The `windows` that layers ask for are noted."""
     cache, lengths = KVCache(Capacity(2, 3, 2, 3, 3), network.device), [len(x.prompt) for x in groups]
-    prefill, tokens = Prefill(cache, [0, 1], lengths), [token for x in groups for token in x.prompt]
-    network.packed(torch.tensor(tokens, device=network.device), prefill.positions, prefill)
+    prefill = Prefill(cache, {slot: group.prompt for slot, group in enumerate(groups)})
+    network.packed(prefill.tokens, prefill.positions, prefill)
     seats, states = [Seat(0, 0), Seat(0, 1), Seat(1, 0)], []
     rows = [prompt[-1:] + x for prompt, continuations in groups for x in continuations]
     for written, column in enumerate(torch.tensor(rows, device=network.device).T):
