@@ -113,3 +113,24 @@ def test_a_samplers_error_is_no_part_of_the_ratio_and_weighs_each_step_up_to_twi
     assert weight.min() < 0.5 < 2 < weight.max()
     loss = -advantage * weight.clamp(max=2) * logp
     torch.testing.assert_close(found, gradient(loss[episodes.valid].mean(), policy))
+
+
+@MICRO_BATCHES
+@pytest.mark.parametrize("method", ["rloo", "grpo", "dr-grpo", "dapo", "gspo"])
+@pytest.mark.parametrize("varied", [[0, 1, 0, 1], [0, 0, 0, 0]])
+def test_groups_with_equal_returns_are_not_scored_and_the_gradient_is_the_same(method, varied, micro_batch):
+    def graded(batch):
+        rewards = torch.zeros_like(batch.rewards)
+        rewards[::4, 0] = torch.tensor(varied)
+        return replace(batch, rewards=rewards)
+
+    found = []
+    for entropy in (0.0, lambda step: 0.0):  # a schedule might give a bonus, so all are scored
+        work, scored = rollouts([6, 4, 5, 3], samples=4), []
+        work.policy.score = lambda x, own=work.policy.score, seen=scored: seen.append(len(x)) or own(x)
+        algorithm = GRPO(optimizer=optimizer(work, micro_batch), method=method, entropy=entropy)
+        _, [(_, slope)] = spy(work, algorithm, graded)
+        found.append((sum(scored), slope))
+    assert [count for count, _ in found] == [max(4 * sum(varied), 1), 16]
+    assert found[0][1].any() == any(varied)
+    torch.testing.assert_close(found[0][1], found[1][1])

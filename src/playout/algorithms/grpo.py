@@ -85,7 +85,14 @@ class GRPO(Algorithm[Episodes]):
             return found
 
         divisor = {"rloo": len(batch), "dr-grpo": len(batch) * self.horizon}.get(self.method)
-        return self.optimizer.descend(batch, terms, step, divisor)
+        return self.optimizer.descend(batch, terms, step, divisor, self._with_gradient(advantages))
+
+    def _with_gradient(self, advantages: Tensor) -> Tensor | None:
+        """The rows that need a pass, or None for all. A group whose returns are equal needs none."""
+        if self.entropy or self.kl.reference or advantages.all():
+            return None
+        # With none, one row still gives the zeros by which Adam's moments decay.
+        return advantages.nonzero()[:, 0] if advantages.any() else advantages.new_zeros(1, dtype=torch.long)
 
     def _weights(self, batch: Episodes) -> Tensor | None:
         """[B, 1]: how much each episode's steps count in the mean over all steps."""

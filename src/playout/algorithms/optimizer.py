@@ -74,17 +74,26 @@ class Optimizer(Stateful):
             parameter.grad = None
         return {"grad_norm": norm.item(), "learning_rate": group["lr"]}
 
-    def descend(self, episodes: Episodes, terms: Terms, update: int, divisor: float | None = None) -> Metrics:
+    def descend(
+        self,
+        episodes: Episodes,
+        terms: Terms,
+        update: int,
+        divisor: float | None = None,
+        only: Tensor | None = None,
+    ) -> Metrics:
         """Take one step down the `total_loss` of `terms`, and return each term's mean over the valid steps.
 
         The loss is summed over the valid steps and divided by `divisor`, by default their number.
+        If `only` some rows have a gradient, the others are not scored, and are left out of the means.
         """
-        steps, ranks = float(episodes.valid.sum()), self.backend.ranks
-        means: Metrics = defaultdict(float)
-        for rows, part, counts in self._micro_batches(episodes):
-            by_step = terms(self.module.score(part), rows)
+        divisor, ranks = divisor or float(episodes.valid.sum()), self.backend.ranks
+        scored = episodes if only is None else episodes.select(only)
+        steps, means = float(scored.valid.sum()), defaultdict[str, float](float)
+        for rows, part, counts in self._micro_batches(scored):
+            by_step = terms(self.module.score(part), rows if only is None else only[rows])
             sums = {name: term.where(part.valid & counts, 0).sum() for name, term in by_step.items()}
-            (total_loss(sums) / ((divisor or steps) / ranks.count)).backward()
+            (total_loss(sums) / (divisor / ranks.count)).backward()
             for name, total in sums.items():
                 means[name] += total.item() / steps
         return ranks.summed(means) | self.step(update)

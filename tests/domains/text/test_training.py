@@ -332,6 +332,7 @@ def test_presets_and_the_original_recipe():
         resolved(preset="books", response_length=8)
 
 
+@pytest.mark.slow
 def test_from_ratings_to_a_tuned_distilgpt2_by_the_commands(cli):
     gpt2 = "distilbert/distilgpt2"
     write_rows(

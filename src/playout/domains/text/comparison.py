@@ -55,7 +55,14 @@ class Comparison:
         rollout = self.dialogue.around(servers or self.tuned.sampler, servers)()
         if urls:  # then it is `rollout` that shares the work among the ranks
             workspace = replace(workspace, backend=workspace.backend.alone())
-        setup = replace(self.setup, metrics=lambda x: {"kl": (x.logprobs - reference.logprobs(x)).sum(1)})
+        same = not self.config.reference and self.tuned.adapters and self.tuned.adapters.untouched
+
+        def kl(played: Episodes) -> dict[str, Tensor]:
+            return {
+                "kl": (played.logprobs - (played.logprobs if same else reference.logprobs(played))).sum(1)
+            }
+
+        setup = replace(self.setup, metrics=kl)
         request = self._bounded(EvalConfig(nsamples=max(len(setup.dev), _FEWEST_DEV_EPISODES)))
         config = self.config
         updates = min(config.eval_every, config.steps or 1)

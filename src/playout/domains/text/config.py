@@ -197,7 +197,10 @@ class TextConfig(LearnConfig, ModelConfig, RunConfig):
 
     _formerly: ClassVar[dict[str, str]] = {"dtype": "float32"}
     _learners: ClassVar[Learners] = LEARNERS
-    _rules: ClassVar[dict[str, str]] = {"response_length": _RESPONSE_LENGTH}
+    _rules: ClassVar[dict[str, str]] = {
+        "response_length": _RESPONSE_LENGTH,
+        "kl_coef": "{}; 0 if exact and math are the only rewards",
+    }
     _unsuited: ClassVar[dict[str, str]] = {
         "buffers": GRADED,
         "values": "it would turn the model's logits into action values, and leave no language model",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from playout.io.settings import each
 from playout.trainer.defaults import POLICY_LEARNERS, Learners
 
 _GROUP = POLICY_LEARNERS["grpo"]
@@ -70,9 +71,17 @@ def text_defaults(config: Any) -> dict[str, Any]:
     else:
         defaults |= _STEERED | _SHORT[config.learner]
         defaults |= {} if config.lora_rank else {"learning_rate": _ALL_WEIGHTS_RATE}
+        defaults |= {"kl_coef": 0.0, "kl_target": None} if is_verified(config) else {}
     if config.kl_coef is not None:  # a cost that is given stays fixed, unless a target is given too
         defaults.pop("kl_target", None)
     return defaults
+
+
+def is_verified(config: Any) -> bool:
+    """Whether checked answers are all the reward. There is then no reward model for a KL penalty to guard."""
+    rewards = each(config.reward)
+    anchored = config.environment or config.reference or config.kl_target
+    return bool(rewards) and not anchored and all(reward in ("exact", "math") for reward in rewards)
 
 
 def response_defaults(conversations: bool, context: int | None) -> dict[str, Any]:

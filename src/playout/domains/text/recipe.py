@@ -16,7 +16,7 @@ from playout.domains.text.data.chat import plain
 from playout.domains.text.data.prompts import Prompt, has_conversations, read_prompts, write_prompts
 from playout.domains.text.data.queries import Query
 from playout.domains.text.data.splits import NONE_HELD_OUT, hold_out
-from playout.domains.text.defaults import response_defaults
+from playout.domains.text.defaults import is_verified, response_defaults
 from playout.domains.text.dialogue import Dialogue
 from playout.domains.text.inputs import as_file, is_model, lasting, pinned
 from playout.domains.text.journal import Journal
@@ -200,7 +200,7 @@ def recipe_and_comparison(config: TextConfig, workspace: Workspace) -> tuple[Rec
             micro_batch=tuned.policy.micro_batches,
         )
         kl = KLPenalty(tuned.reference.score, config.kl_coef or 0.0, config.kl_target, config.kl_horizon)
-        if config.learner in ("dapo", "dr-grpo", "gspo") and not config.kl_coef:
+        if not config.kl_coef and (config.learner in ("dapo", "dr-grpo", "gspo") or is_verified(config)):
             kl = KLPenalty()  # which spares a pass; validation still measures the KL
         more = {"horizon": texts.task.horizon} if config.learner == "dr-grpo" else {}
         return source, policy_gradient(config, optimizer, kl, scale_rewards=False, rescore=True, **more)

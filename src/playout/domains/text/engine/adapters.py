@@ -45,6 +45,12 @@ class Adapters:
             elif type(layer) is Linear and is_plain_linear(layer.get_base_layer()):
                 extend(layer, _Fused)
 
+    @property
+    def untouched(self) -> bool:
+        """Whether the adapters still add nothing. Every rank must ask."""
+        ups = (weight for name, weight in self.wrapper.named_parameters() if ".lora_B." in name)
+        return not any(whole(weight).any() for weight in ups)
+
     def save(
         self, folder: Path, moved: tuple[str, str] | None, weights: dict[str, Tensor] | None = None
     ) -> None:

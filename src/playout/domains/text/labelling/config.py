@@ -119,6 +119,7 @@ class LoopConfig(PageConfig, TextConfig):
     eval_every: ClassVar[Any] = 25  # type: ignore[misc]
 
     _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"lora_rank": (0,)}
+    _rules: ClassVar[dict[str, str]] = TextConfig._rules | {"kl_coef": "{}"}
 
     def _defaults(self) -> dict[str, Any]:
         usual = super()._defaults()
