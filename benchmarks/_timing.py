@@ -2,13 +2,17 @@
 
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # some benchmarks use examples/ and tests/
 
 
 def median_seconds(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:

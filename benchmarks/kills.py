@@ -13,8 +13,6 @@ import time
 from contextlib import chdir, suppress
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 from _timing import print_table
 
 from tests import kinds

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import _arithmetic as arithmetic
 import torch
 import transformers
 from _chat import Work
@@ -24,6 +23,7 @@ from _text import data
 from _timing import in_new_process, print_table
 
 import playout
+from examples import arithmetic
 from playout.api.run import workspace_of
 from playout.domains.registry import find_domain
 from playout.domains.text import DPOConfig, SFTConfig, TextConfig
@@ -187,9 +187,9 @@ def sums(arguments: argparse.Namespace) -> Iterator[list[object]]:
 
 
 def calculator(seed: int, threads: int) -> dict[str, float]:
-    """The demonstrations have only the first wording of each operation. RL and the test have all three."""
+    """SFT on 40 demonstrations, and then RL on other sums that have only their answers."""
     usual: dict[str, Any] = {"tools": arithmetic.TOOLS, "seed": seed, "threads": threads}
-    shown = [*map(arithmetic.demonstration, arithmetic.hard_sums(40, 100 + seed, wordings=1))]
+    shown = [*map(arithmetic.demonstration, arithmetic.hard_sums(40, 100 + seed))]
     rows = [{key: row[key] for key in ("prompt", "answer")} for row in arithmetic.hard_sums(260, seed)]
     with tempfile.TemporaryDirectory() as folder:
         first = SFTConfig(model=MODEL, data=shown, chat_template="chatml", batch_size=4, epochs=2, **usual)
@@ -198,7 +198,9 @@ def calculator(seed: int, threads: int) -> dict[str, float]:
             "prompts": rows[60:],
             "test_prompts": rows[:60],
         }
-        second = TextConfig(reward="exact", steps=15, response_length=64, **usual)
+        second = TextConfig(
+            reward="exact", steps=30, response_length=64, max_turns=2, learning_rate=1e-3, **usual
+        )
         return _result(playout.train(second, Path(folder, "rl")))
 
 

@@ -23,7 +23,6 @@ import numpy as np
 from _text import GPT2, QUERY, setting
 from _timing import print_table
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.report.browser import Browser
 
 LABELLERS, SECONDS, PACE = 20, 20, 5.0

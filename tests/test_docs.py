@@ -37,9 +37,15 @@ def test_every_page_is_linked_to():
 
 @each_page
 def test_commands(page):
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
+    blocks = "".join(re.findall(r"```sh[ a-z]*\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
     for line in re.findall(r"(?:^|-m )playout (.*)", blocks, re.MULTILINE):
         words = shlex.split(re.split(r" [|>&]", line)[0], comments=True)
         name = next(name for name in COMMANDS if words[: len(name.split())] == name.split())
         if "--config" not in words and "$" not in line:  # those need an earlier command, or a shell
             parse(name, COMMANDS[name], words[len(name.split()) :])
+
+
+def test_make_runs_every_benchmark():
+    made = set(re.findall(r"\(BENCH\)/(\w+)\.py", (ROOT / "Makefile").read_text()))
+    scripts = {path.stem for path in ROOT.glob("benchmarks/[a-z]*.py")}
+    assert made == scripts - {"gpu", "mouselab_reference"}

@@ -9,6 +9,7 @@ from tests.toys import ROOT
 
 EXAMPLES = ROOT / "examples"
 SAYS = {
+    "arithmetic": "sums.jsonl: 465 rows",
     "brevity": "response",
     "cartpole": "es: mean return",
     "coins": "success",

@@ -49,6 +49,7 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_kills_lose_nothing_and_leave_nothing(train, unbroken, cli):
     luck = random.Random(unbroken[0])
     moments = [(1, "run.json"), (3 * luck.randint(1, 2), "run/checkpoints"), (luck.randint(1, 12), "run/")]
@@ -59,6 +60,7 @@ def test_kills_lose_nothing_and_leave_nothing(train, unbroken, cli):
     assert not [*Path().rglob("*.partial"), *Path().glob(".playout-draft*")]
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(train, unbroken, cli):
     room = max(path.stat().st_size for path in Path("whole").glob("checkpoints/*")) // 2
     for fault in (

@@ -17,7 +17,7 @@ from playout.trainer.results import Evaluation, Findings, read_findings, write_f
 from tests import kinds
 from tests.toys import climb
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 STORED = Path(__file__).parents[1] / "stored"
 TRICK = "<script>alert(1)</script><img src=x></svg>\"'&amp; $x$ \x1b[2J\u202e" + "w" * 90

@@ -16,7 +16,7 @@ from playout.core.batch import row_keys
 from playout.core.intervals import mean_interval
 from playout.domains.custom import TaskConfig
 from playout.domains.text.data.labels import Label
-from playout.domains.text.findings import reward_pictures, reward_verdict
+from playout.domains.text.rewards.findings import reward_pictures, reward_verdict
 from playout.report.charts import Axis
 from playout.report.comparison import pools, seeds_row
 from playout.report.page import conclusion, pooled

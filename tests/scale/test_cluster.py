@@ -12,6 +12,8 @@ from playout import InputError
 from playout.parallel.pool import Pool
 from tests import kinds, toys
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 @pytest.mark.parametrize("kind", ["gym", "maze", "text", "slate", "inline", "mouselab"])

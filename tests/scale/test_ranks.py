@@ -29,6 +29,8 @@ from tests.forked import at_change
 from tests.scale.ranks import launched, run
 from tests.toys import ClimbByTwos, Recurrent, Slippery, learn, rollouts
 
+pytestmark = pytest.mark.slow
+
 
 class Recorded(Rollouts):
     """Keeps what the ranks play together, and gives it again to a process that is alone."""

@@ -19,6 +19,8 @@ from tests import kinds
 from tests.scale.ranks import run
 from tests.tiny_text import logged, save_model
 
+pytestmark = pytest.mark.slow
+
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,

@@ -13,6 +13,8 @@ import pytest
 from playout.domains.inline.network import SHIPPED, Network
 from tests.domains.inline.helpers import call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["ccache", "sccache"])
 def cache(request, monkeypatch):

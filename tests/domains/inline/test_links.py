@@ -18,6 +18,8 @@ from playout.domains.inline.tuning.builder import Builder
 from playout.domains.inline.units import Advised
 from tests.domains.inline.helpers import STORED, call, fake_clang
 
+pytestmark = pytest.mark.slow
+
 LLD = "-fuse-ld=lld"
 WASM = "--target=wasm32 -nostdlib -Wl,--entry=__main_argc_argv,--allow-undefined,--compress-relocations,-s"
 BUILDS = {

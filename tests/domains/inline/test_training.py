@@ -22,6 +22,8 @@ from playout.domains.inline.units import Advised, CompilePool, Unit
 from tests.domains.inline.helpers import STORED, call, text_of
 from tests.toys import learn
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"search_steps": 2, "steps": 2, "directions": 2, "hidden": (8,), "quantiles": 16}
 
 

@@ -35,6 +35,7 @@ def small(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "temperature"), [(GPT2, 0.7), (LLAMA, 1.3)])
 def test_sampled_logprobs_equal_a_plain_forward_pass(prompts, caplog, name, temperature):
     config = TextSampleConfig(
@@ -55,6 +56,7 @@ def test_sampled_logprobs_equal_a_plain_forward_pass(prompts, caplog, name, temp
         assert row["logprobs"] == pytest.approx(plain.tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_greedy_responses_equal_generates_on_real_passages(data):
     passages = data / "text" / "book_passages_test.jsonl"
     table = sample(TextSampleConfig(model=GPT2, prompts=passages, query_length=16, nsamples=4, greedy=True))
@@ -106,6 +108,7 @@ def test_end_of_text_stops_a_response_only_on_request():
     assert whole["response"].startswith(stopped["response"] + "<|im_end|>")
 
 
+@pytest.mark.slow
 def test_workers_change_nothing(small, prompts):
     one, two = (
         sample(TextSampleConfig(model=small, prompts=prompts, batch_size=1, workers=n)) for n in (1, 2)
@@ -113,6 +116,7 @@ def test_workers_change_nothing(small, prompts):
     assert one["actions"].equals(two["actions"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("closed pipe", 0), ("interrupt", 130)])
 def test_endless_sampling_ends_quietly(small, prompts, ending, status):
     command = [

@@ -1,4 +1,7 @@
-"""Sums as conversations, and a calculator for those that are too hard."""
+"""Sums as conversations, and a calculator for those that are too hard.
+
+`python examples/arithmetic.py` writes the files that the guides to language models use.
+"""
 
 import json
 import random
@@ -44,13 +47,13 @@ def small_sums() -> list[Row]:
     return [_row(f"What is {a} + {b}?", a + b) for a in range(30) for b in range(a + 1)]
 
 
-def hard_sums(count: int, seed: int, wordings: int = 3) -> list[Row]:
+def hard_sums(count: int, seed: int) -> list[Row]:
     """Of numbers with four to six digits. Each row has the `arguments` that solve it."""
     rng, rows = random.Random(seed), []
     for _ in range(count):
         b, a = sorted(rng.randrange(10 ** (digits - 1), 10**digits) for digits in rng.choices([4, 5, 6], k=2))
         arguments = {"a": a, "operation": (operation := rng.choice("+-*")), "b": b}
-        question = rng.choice(_WORDINGS[operation][:wordings]).format(a=a, b=b)
+        question = rng.choice(_WORDINGS[operation]).format(a=a, b=b)
         rows.append(_row(question, calculator(**arguments)) | {"arguments": arguments})
     return rows
 
@@ -65,6 +68,31 @@ def demonstration(row: Row) -> Row:
     return {"messages": row["prompt"] + turns}
 
 
+def worked(row: Row) -> Row:
+    return {"messages": [*row["prompt"], {"role": "assistant", "content": f"It is {row['answer']}."}]}
+
+
+def preference(row: Row) -> Row:
+    """The right answer, over one that is off by one."""
+    answer = int(row["answer"])
+    wrong = answer + random.Random(str(row)).choice([-1, 1])
+    return {"prompt": row["prompt"], "chosen": f"It is {answer}.", "rejected": f"It is {wrong}."}
+
+
 def write(path: Path, rows: list[Row]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+if __name__ == "__main__":
+    files = {
+        "sums.jsonl": small_sums(),
+        "demonstrations.jsonl": [*map(worked, small_sums())],
+        "pairs.jsonl": [*map(preference, small_sums())],
+        "calls.jsonl": [*map(demonstration, hard_sums(40, seed=100))],
+        "hard-sums.jsonl": [
+            {key: row[key] for key in ("prompt", "answer")} for row in hard_sums(260, seed=0)
+        ],
+    }
+    for name, rows in files.items():
+        print(f"{write(Path(name), rows)}: {len(rows)} rows")
