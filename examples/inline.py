@@ -1,8 +1,10 @@
 """Make a small C++ program smaller than -Oz does: by searching its decisions, and by training a policy.
 
 Run it with `python examples/inline.py`. It needs clang 19 or later, and no data.
+`python examples/inline.py FOLDER` only writes the program there, with a Makefile and a CMakeLists.txt.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,6 +28,18 @@ int part{n}(int x) {{
   return other.twice();
 }}
 """
+WHOLE_PROJECT = {
+    "till.cc": """#include "log.h"
+inline void stamp(int x) { printf("%d", x); printf("%d %d", 0, 0); }
+struct Till { Till() { stamp(1); } ~Till() { stamp(2); } } till;
+""",
+    "Makefile": "shop: $(patsubst %.cc,%.o,$(wildcard *.cc))\n\t$(CXX) $(CXXFLAGS) $(LDFLAGS) $^ -o $@\n",
+    "CMakeLists.txt": """cmake_minimum_required(VERSION 3.21)
+project(shop CXX)
+file(GLOB sources *.cc)
+add_executable(shop ${sources})
+""",
+}
 
 
 def write_project(folder: Path, parts: int = 5) -> list[Path]:
@@ -47,5 +61,10 @@ def main(work: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    if sys.argv[1:]:
+        write_project(Path(sys.argv[1]))
+        for name, text in WHOLE_PROJECT.items():
+            Path(sys.argv[1], name).write_text(text)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            main(Path(folder))

@@ -1,6 +1,7 @@
 """A made-up shop, whose true click chances are known.
 
 `python examples/slate.py` writes a click log, `clicks.csv`, and new requests, `candidates.csv`.
+It also writes `production.csv`, from a ranker with a score, and `proposed.csv`, with a ranking to judge.
 `shopper` is its user as a simulator, for `playout slate online --simulator examples/slate.py:shopper`.
 
 A shopper likes well-rated items and one kind in particular, tires of a kind that was just
@@ -58,6 +59,24 @@ def click_log(lists: int, seed: int = 0) -> pl.DataFrame:
     return pl.DataFrame(rows, schema=names, orient="row")
 
 
+def production_log(lists: int) -> pl.DataFrame:
+    """The ranker knows each item's charm, which is in no column, and overlooks the shopper's favourite."""
+    rng = np.random.default_rng(2)
+    items = np.array([rng.choice(ITEMS, 6, replace=False) for _ in range(lists)])
+    scores = 0.5 * RATING[items] + CHARM[items] + rng.normal(0, 0.2, items.shape)
+    items, scores = (np.take_along_axis(x, np.argsort(-scores), 1) for x in (items, scores))
+    clicks = rng.random(items.shape) < click_chances(np.arange(lists), items)
+    (number, place), items = np.indices(items.shape).reshape(2, -1), items.ravel()
+    shown = {"list_id": number, "item_id": items, "position": place + 1, "click": clicks.ravel().astype(int)}
+    features = {"kind": KINDS[KIND[items]], "price": PRICE[items], "rating": RATING[items]}
+    known = {"favourite": KINDS[number % len(KINDS)], "ranker_score": scores.ravel().round(3)}
+    return pl.DataFrame(shown | features | known)
+
+
 if __name__ == "__main__":
-    click_log(10_000).write_csv("clicks.csv")
+    (log := click_log(10_000)).write_csv("clicks.csv")
     click_log(100, seed=1).drop("position", "click", "propensity").write_csv("candidates.csv")
+    production_log(10_000).write_csv("production.csv")
+    appeal = pl.col("rating") + 2 * (pl.col("kind") == pl.col("favourite"))
+    rank = appeal.rank("ordinal", descending=True).over("list_id")
+    log.with_columns(new_rank=pl.when(rank <= 4).then(rank)).write_csv("proposed.csv")
