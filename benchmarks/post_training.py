@@ -189,18 +189,16 @@ def sums(arguments: argparse.Namespace) -> Iterator[list[object]]:
 def calculator(seed: int, threads: int) -> dict[str, float]:
     """SFT on 40 demonstrations, and then RL on other sums that have only their answers."""
     usual: dict[str, Any] = {"tools": arithmetic.TOOLS, "seed": seed, "threads": threads}
-    shown = [*map(arithmetic.demonstration, arithmetic.hard_sums(40, 100 + seed))]
-    rows = [{key: row[key] for key in ("prompt", "answer")} for row in arithmetic.hard_sums(260, seed)]
+    shown, prompts, test = arithmetic.calculator_data(seed)
     with tempfile.TemporaryDirectory() as folder:
         first = SFTConfig(model=MODEL, data=shown, chat_template="chatml", batch_size=4, epochs=2, **usual)
         usual |= {
             "model": playout.train(first, Path(folder, "sft")),
-            "prompts": rows[60:],
-            "test_prompts": rows[:60],
+            "prompts": prompts,
+            "test_prompts": test,
         }
-        second = TextConfig(
-            reward="exact", steps=30, response_length=64, max_turns=2, learning_rate=1e-3, **usual
-        )
+        usual |= {"steps": 60, "eval_every": 60, "learning_rate": 1e-3}
+        second = TextConfig(reward="exact", response_length=64, max_turns=2, **usual)
         return _result(playout.train(second, Path(folder, "rl")))
 
 

@@ -68,6 +68,12 @@ def demonstration(row: Row) -> Row:
     return {"messages": row["prompt"] + turns}
 
 
+def calculator_data(seed: int) -> tuple[list[Row], list[Row], list[Row]]:
+    """Demonstrations, sums to practise on, and sums to test on. The last two have only their answers."""
+    sums = [{key: row[key] for key in ("prompt", "answer")} for row in hard_sums(260, seed)]
+    return [*map(demonstration, hard_sums(40, 100 + seed))], sums[60:], sums[:60]
+
+
 def worked(row: Row) -> Row:
     return {"messages": [*row["prompt"], {"role": "assistant", "content": f"It is {row['answer']}."}]}
 
@@ -85,14 +91,14 @@ def write(path: Path, rows: list[Row]) -> Path:
 
 
 if __name__ == "__main__":
+    calls, practice, test = calculator_data(seed=0)
     files = {
         "sums.jsonl": small_sums(),
         "demonstrations.jsonl": [*map(worked, small_sums())],
         "pairs.jsonl": [*map(preference, small_sums())],
-        "calls.jsonl": [*map(demonstration, hard_sums(40, seed=100))],
-        "hard-sums.jsonl": [
-            {key: row[key] for key in ("prompt", "answer")} for row in hard_sums(260, seed=0)
-        ],
+        "calls.jsonl": calls,
+        "hard-sums.jsonl": practice,
+        "hard-sums-test.jsonl": test,
     }
     for name, rows in files.items():
         print(f"{write(Path(name), rows)}: {len(rows)} rows")
