@@ -35,7 +35,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every speed in the README. docs/benchmarks.md says how long this and the others take.
+# Every speed in the README. The targets after it take much longer.
 bench: $(VENV)/.bench $(VLLM_VENV)/.vllm
 	$(BENCH)/text_speed.py training sampling
 	$(BENCH)/post_training.py sft dpo --seeds 0 --micro-batches 1 2
