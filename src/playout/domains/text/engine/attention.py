@@ -104,6 +104,11 @@ class Span(NamedTuple):
     earlier: tuple[range, ...] = ()
 
     @property
+    def parts(self) -> tuple[range, ...]:
+        """The places of its text so far, in order."""
+        return (*self.earlier, self.own)
+
+    @property
     def position(self) -> int:
         """Of its first token, within its text."""
         return sum(map(len, self.earlier))
@@ -170,7 +175,7 @@ class Packed:
         queries, keys = [len(span.own) for span in self.spans], [span.keys for span in self.spans]
         starts = ([*accumulate(x, initial=0)] for x in (queries, keys))
         query_starts, key_starts = (torch.tensor(x, dtype=torch.int32, device=self.device) for x in starts)
-        places = self._joined([part for span in self.spans for part in (*span.earlier, span.own)])
+        places = self._joined([part for span in self.spans for part in span.parts])
         return places, query_starts, key_starts, max(queries), max(keys)
 
     @cached_property
@@ -186,7 +191,7 @@ class Packed:
             height, width = _size(batch)
             for span in batch:
                 queries += [span.own, range(height - len(span.own))]
-                keys += [*span.earlier, span.own, range(width - span.keys)]
+                keys += [*span.parts, range(width - span.keys)]
                 places[span], count = range(count, count + len(span.own)), count + height
         return (
             self._joined(queries),

@@ -83,7 +83,7 @@ class Prefill(Packed):
         super().__init__(spans, cache.device)
         self.cache, self.calls, self.tokens = cache, count(), cache.prompt.new_tensor(tokens)
         owners = cache.prompt.new_tensor([slot for slot, prompt in prompts.items() for _ in prompt])
-        self.sources = self._joined([part for span in spans[1:] for part in (*span.earlier, span.own)])
+        self.sources = self._joined([part for span in spans[1:] for part in span.parts])
         self.places = (owners, slice(None), self.positions[self.sources])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:

@@ -125,7 +125,7 @@ class Network:
         for group, prompt in zip(groups, spans[1:], strict=True):
             for continuation in group.continuations:
                 own = range(len(tokens), len(tokens) + len(continuation))
-                spans.append(Span(own, (*prompt.earlier, prompt.own)))
+                spans.append(Span(own, prompt.parts))
                 tokens += continuation
                 wanted += [prompt.own[-1], *own]
         spare = -len(tokens) % ROW_STEP if self.device.type == "cpu" else 0  # oneDNN compiles for each size
