@@ -69,7 +69,8 @@ UNSEEN = {
     "googletest": Project("googletest", "-Dgtest_build_samples=ON", programs="googletest/sample*_unittest"),
     "jsoncpp": Project(
         "libjsoncpp",
-        "-DBUILD_SHARED_LIBS=OFF -DBUILD_OBJECT_LIBS=OFF -DJSONCPP_WITH_POST_BUILD_UNITTEST=OFF",
+        "-DBUILD_SHARED_LIBS=OFF -DBUILD_OBJECT_LIBS=OFF -DJSONCPP_WITH_POST_BUILD_UNITTEST=OFF"
+        " -DCCACHE_EXECUTABLE=OFF",  # or it makes ccache the launcher, in place of ours
         programs="bin/jsontestrunner_exe",
         target="jsontestrunner_exe",
     ),
@@ -86,7 +87,7 @@ def source(project: Project) -> Path:
     folder = WORK / "src" / project.package
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        call(["apt-get", "source", "--download-only", project.package], folder.parent)
+        call(["apt-get", "source", "--download-only", f"{project.package}/bookworm"], folder.parent)
         call(
             ["dpkg-source", "-x", max(folder.parent.glob(f"{project.package}_*.dsc")), folder], folder.parent
         )
@@ -112,6 +113,7 @@ def build(name: str, folder: Path, policy: Path | str | None) -> float:
     """Build an unseen project through playout-cc, or plainly if `policy` is None, and return the seconds."""
     launchers = [f"-DCMAKE_{language}_COMPILER_LAUNCHER={LAUNCHER}" for language in ("C", "CXX")]
     configure(UNSEEN[name], folder, *launchers * (policy is not None))
+    assert (LAUNCHER in call(["ninja", "-t", "commands"], folder)) == (policy is not None)
     began = time.perf_counter()
     printed = call(["env", f"PLAYOUT_POLICY={policy}", "ninja", f"-j{WORKERS}", UNSEEN[name].target], folder)
     assert "playout-cc:" not in printed, printed
