@@ -7,6 +7,8 @@ Those marked `unchecked` need a person, a server or the reader's own files. A pa
 """
 
 import argparse
+import csv
+import json
 import os
 import re
 import subprocess
@@ -44,6 +46,14 @@ def follow(page: str) -> None:
         print(f"=== {time.monotonic() - start:.0f} s", flush=True)
 
 
+def stand_in_for_downloads(data: Path, folder: Path) -> None:
+    for name in ("mouselab-mdp.csv", "structure"):
+        (folder / name).symlink_to(data / "mouselab" / name)
+    with (data / "text/movie_ratings_train.jsonl").open() as rows, (folder / "ratings.tsv").open("w") as out:
+        ratings = ([row["score"], row["sample"]] for row in map(json.loads, rows))
+        csv.writer(out, "excel-tab").writerows([["score", "sample"], *ratings])
+
+
 def succeeds(page: str) -> bool:
     (process := get_context("fork").Process(target=follow, args=(page,))).start()
     process.join()
@@ -57,8 +67,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if not ((folder := arguments.folder or Path(tempfile.mkdtemp())) / ".git").exists():
         subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
-        for name in ("mouselab-mdp.csv", "structure"):  # which the guide has its reader download
-            (folder / name).symlink_to(Path(os.environ["PLAYOUT_DATA"], "mouselab", name).absolute())
+        stand_in_for_downloads(Path(os.environ["PLAYOUT_DATA"]).absolute(), folder)
     os.chdir(folder)
     failed = [page for page in arguments.pages if not succeeds(page)]
     sys.exit(f"These pages failed, in {folder}: {' '.join(failed)}" if failed else 0)
