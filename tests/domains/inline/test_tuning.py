@@ -103,7 +103,7 @@ def test_tuning_goes_on_from_what_is_stored_and_keeps_to_its_budget(cli, corpus)
     found = stored("tuned")
     assert cli("inline", "tune", "copy", "--rounds", 0, *poor).out == first.out
     assert stored("tuned") == found
-    cli("inline", "tune", corpus, "--minutes", 1e-9, "--out", "hasty")
+    assert "seconds 1/1" in cli("inline", "tune", corpus, "--minutes", 1e-9, "--out", "hasty").err
     assert stored("hasty") == {}
     assert "another corpus" in cli("inline", "tune", STORED / "0.1-inline" / "data", status=2).err
 

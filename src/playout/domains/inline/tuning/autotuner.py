@@ -1,5 +1,6 @@
 """The search's rounds, its time and its folder."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -36,7 +37,7 @@ class Tuner(Protocol):
 
 
 def autotune(config: TuneConfig, out: Path, show_progress: bool = False, trust_code: bool = False) -> Sizes:
-    corpus, budget = Corpus.open(config.corpus), round(config.minutes * 60)
+    corpus, budget = Corpus.open(config.corpus), math.ceil(config.minutes * 60)
     if corpus.program and not trust_code:
         check_trust(corpus, corpus.program)
     tuner: Tuner
