@@ -55,6 +55,12 @@ def thresholds(r: Request) -> np.ndarray:
     return -2.2 + 1.4 * bargain + 0.8 * heavy + 0.6 * (np.abs(r["price"]) < 0.3) + r["charm"]
 
 
+def focus(r: Request) -> np.ndarray:
+    """A user who knows what to look for gets candidates of few kinds, and clicks more on any of them."""
+    alike = (r["kind"][:, :, None] == r["kind"][:, None]).mean((1, 2))
+    return np.broadcast_to(-3.5 + 8 * alike[:, None], r["kind"].shape)
+
+
 def variety(r: Request) -> np.ndarray:
     return -1.2 * above(r["kind"], np.equal) - 0.6 * above(r["kind"], np.equal, 2)
 
@@ -240,6 +246,7 @@ LIFT = {
         attention="cascade",
         held_out=True,
     ),
+    "shuffled, only the request matters": World(focus),
     "softmax": ranked(Ranker(temperature=0.5, propensities=True)),
     "fixed queries, swaps": ranked(Ranker(swapped=0.1), queries=1000),
     "a tenth shuffled": ranked(Ranker(shuffled=0.1, propensities=True), held_out=True),

@@ -25,6 +25,28 @@ _BLOCK = 10_000
 _TERMS = len(Terms._fields)
 
 
+def _stacked(terms: Callable[[Lists], Terms], lists: Lists) -> Tensor:
+    """[B, T, terms], on the CPU."""
+    pool, rows, valid = lists
+    size = max(_BLOCK // rows.shape[1], 1)
+    blocks = (Lists(pool, *block) for block in zip(rows.split(size), valid.split(size), strict=True))
+    return torch.cat([torch.stack(terms(block), -1).cpu() for block in blocks])
+
+
+def list_means(terms: Callable[[Lists], Terms], requests: Requests) -> Floats:
+    """Controls for the rows of `requests`, [R, terms]: each term's mean in the list that was logged.
+
+    Neighbours also tell what sort of request it is, and some sorts get more clicks whatever is shown. Beside
+    these means, a term's weight comes only from how the items of one list differ (Mundlak 1978).
+    """
+    logged, (pool, rows, present) = requests.logged(requests.length), requests.candidates()
+    valid = logged.valid.cpu()[..., None]
+    means = _stacked(terms, logged).where(valid, 0).sum(1) / valid.sum(1)
+    table = np.zeros((len(pool.order), _TERMS))
+    table[rows[present].cpu().numpy()] = means.repeat_interleave(requests.count.cpu(), 0).numpy()
+    return table
+
+
 class Judge:
     """log p = attention[t] + c·log reach + log σ(shift[t] + b·(appeal, above, below, controls))
 
@@ -86,9 +108,7 @@ class Judge:
     def _inputs(self, lists: Lists, controls: Floats) -> tuple[Floats, Floats]:
         """For each item of the lists: its place, and its terms and controls."""
         pool, rows, valid = lists
-        size = max(_BLOCK // rows.shape[1], 1)
-        blocks = (Lists(pool, *block) for block in zip(rows.split(size), valid.split(size), strict=True))
-        terms = torch.cat([torch.stack(self.terms(block), -1).cpu() for block in blocks])[valid.cpu()]
+        terms = _stacked(self.terms, lists)[valid.cpu()]
         known = (controls[rows[valid].cpu().numpy()] - self.centre) / self.scale
         if self.trained_on is not None:
             seen = self.trained_on[rows[valid].cpu(), None] if pool.order is self.order else False

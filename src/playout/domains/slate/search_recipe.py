@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from playout.core.types import Metrics
@@ -12,7 +13,7 @@ from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.dataset import SPLITS, Dataset
 from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.estimates import Models, measure_episodes, require_propensities
-from playout.domains.slate.judge import Judge
+from playout.domains.slate.judge import Judge, list_means
 from playout.domains.slate.metrics import Floats
 from playout.domains.slate.models.neighbours import NeighbourModel, Planner
 from playout.domains.slate.models.search import KEEP, TIES
@@ -30,10 +31,14 @@ _WORTHWHILE = 0.005  # and by this share of the clicks besides, since no judge i
 _WATCHED = 300  # dev lists, for the curves
 
 
+def _controls(model: NeighbourModel, ordering: Ordering, requests: Requests, whole: Requests) -> Floats:
+    return np.c_[ordering.controls(requests, whole), list_means(model.terms, requests)]
+
+
 def _judge(
     model: NeighbourModel, ordering: Ordering, requests: Requests, seen: Tensor | None = None
 ) -> tuple[Judge, Floats]:
-    controls = ordering.controls(requests, ordering.stored.requests)
+    controls = _controls(model, ordering, requests, ordering.stored.requests)
     return Judge(model.terms, model.places(), model.top, requests, controls, ordering.weights, seen), controls
 
 
@@ -104,7 +109,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         played = workspace.player(replace(setup, policy=own), replace(request, best_of=1), ruled=ruled)
         if isinstance(request, EvalConfig):
             (ordering, judge), requests = examined(), played.setup.test
-            controls = ordering.controls(requests, requests if request.problems else stored.requests)
+            controls = _controls(model, ordering, requests, requests if request.problems else stored.requests)
             models = Models(partial(judge, controls=controls), model.expected)
             played.setup = replace(played.setup, metrics=partial(measure_episodes, models, schema))
         return played if ruled else without_rules(played)
