@@ -69,6 +69,21 @@ def test_a_hidden_signal_shows_no_lift_and_with_the_score_the_best_order_is_kept
     assert served["rank"].equals(served["position"], check_dtypes=False)
 
 
+@pytest.mark.parametrize("learner", ["search", "supervised"])
+def test_no_lift_is_shown_where_only_the_request_matters(learner):
+    LIFT["shuffled, only the request matters"].log(12_000, 0)[1].write_parquet(log := Path("log.parquet"))
+    small = {"evaluators": 1, "judges": 2} if learner == "supervised" else {}
+    config = slate.SlateConfig(log=log, learner=learner, fit_steps=200, steps=20, test_share=0.5, **small)
+    found = playout.train(config, "run").evaluate().metrics
+    assert found["by_shuffling"]
+    assert not found["lift_shown"]
+    if learner == "search":
+        assert found["evaluator_claim"] > 1.1 * found["logged"]
+        assert found["lift_low"] < 0 < found["lift_high"]
+    else:
+        assert "Some requests get more clicks whatever is shown" in doubt(found)
+
+
 def test_a_ranking_that_knows_more_than_the_columns_is_judged_against_a_baseline(cli, monkeypatch):
     monkeypatch.setattr("playout.domains.slate.evaluation._UPDATES", 30)
     world = World(hidden=1, candidates=6)

@@ -20,7 +20,7 @@ from playout.domains.slate.estimates import difference, estimate, provenance, re
 from playout.domains.slate.models.clicks import ResponseModel
 from playout.domains.slate.ordering import Ordering
 from playout.domains.slate.reranker import FILE
-from playout.domains.slate.stages import prediction_metrics
+from playout.domains.slate.stages import mistakes_requests_for_lists, prediction_metrics
 from playout.domains.slate.task import SlateTask, lists_of
 from playout.errors import InputError
 from playout.parallel.ranks import derive_seed
@@ -99,12 +99,18 @@ def without_rules(player: Player) -> Player:
     return player
 
 
-def order_figures(ordering: Ordering, requests: Requests, controlled: bool) -> dict[str, float]:
-    """What is known of the order of `requests`, for a judge that may not be `controlled`."""
+def order_figures(ordering: Ordering, requests: Requests, backbone: ResponseModel | None) -> dict[str, float]:
+    """What is known of the order of `requests`. A judge without controls comes with its `backbone`."""
     figures = dict(ordering.figures)
-    if not figures.pop("plain") and figures["identified"] and not controlled:
+    if not figures.pop("plain") and figures["identified"] and backbone:
         figures = {name: x for name, x in figures.items() if name[:3] != "by_"}
         figures |= {"identified": False, "needs_controls": True}
+    if (
+        figures["identified"]
+        and backbone
+        and mistakes_requests_for_lists(backbone, ordering.stored.part("test"))
+    ):
+        figures |= {"identified": False, "request_effect": True}
     if figures["identified"] and ordering.basis and requests.pool is not ordering.stored.requests.pool:
         theirs = ordering.examine(requests, requests)
         if not (theirs.get("by_shuffling") or theirs.get(f"by_{ordering.basis}")):
@@ -125,7 +131,8 @@ def evaluation(
     requests, schema = (served := player()).setup.test, stored.schema
     require_propensities(config.headline, requests, getattr(served.config, "problems", None) or config.log)
     found = served.figures()
-    known = own | provenance(requests, stored) | order_figures(ordering, requests, controlled)
+    known = own | provenance(requests, stored)
+    known |= order_figures(ordering, requests, None if controlled else evaluator)
     known["evaluator_claim"] = found["return"].mean()
     if requests.shown.all() and "trained_on" not in known:
         known |= prediction_metrics(evaluator, schema, requests)

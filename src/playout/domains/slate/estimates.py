@@ -216,6 +216,11 @@ def doubt(figures: Mapping[str, float]) -> str:
     risk = "" if figures.get("keeps_order") else " The new lists may well lose to the logged order."
     if figures.get("needs_controls"):
         return f"This judge cannot allow for what the ranker knew, as that of --learner search can.{risk}"
+    if figures.get("request_effect"):
+        return (
+            "Some requests get more clicks whatever is shown, and this judge would take that for the merit "
+            "of their lists. That of --learner search allows for it."
+        )
     if figures.get("other_order"):
         return (
             f"These lists were not ordered as those that the judge learned from.{risk} "

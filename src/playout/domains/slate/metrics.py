@@ -42,6 +42,18 @@ def click_metrics(expected: Floats, clicks: Floats, owner: NDArray[np.int64], to
     }
 
 
+def mostly_between(clicks: Floats, claimed: Floats, usual: Floats) -> bool:
+    """Whether clicks follow a request's `usual` claim over twice as much as its own list's lead over that.
+
+    If the claims were right, both slopes would be 1. This is Mundlak's (1978) test, at three standard errors.
+    """
+    x = np.column_stack([np.ones(len(clicks)), usual, claimed - usual])
+    inverse = np.linalg.pinv(x)
+    _, between, within = slopes = inverse @ clicks
+    error = np.linalg.norm((inverse[1] - inverse[2]) * (clicks - x @ slopes))
+    return bool(within < between / 2 and between - within > 3 * error)
+
+
 def ndcg(picked: Tensor, available: Tensor, valid: Tensor) -> Tensor:
     """[B], for the grades `picked` [B, T] of `available` [B, N]. The gain is 2^g − 1; with none, NaN."""
     steps = picked.shape[1]

@@ -139,9 +139,8 @@ def recipe(config: SlateOnlineConfig, workspace: Workspace) -> Recipe:
             )
         found = (served := player(request)).figures()
         figures = {"simulator_claim": float(found["claim"].mean())} if other else {}
-        figures |= (
-            order_figures(Ordering(stored, model.appeal, test), served.setup.test, False) if other else {}
-        )
+        if other:
+            figures |= order_figures(Ordering(stored, model.appeal, test), served.setup.test, model.model)
         figures |= provenance(served.setup.test, stored) if other or config.from_logs else {}
         query = served.setup.test.query.numpy()[found["problem"]]
         return conclude(found["judged"], found["given"], query, found["length"], figures)

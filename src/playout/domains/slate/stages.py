@@ -16,7 +16,7 @@ from playout.core.collectors import Rows
 from playout.domains.slate.config import LogConfig, SlateConfig
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.data.schema import Schema
-from playout.domains.slate.metrics import click_metrics
+from playout.domains.slate.metrics import ENOUGH, click_metrics, mostly_between
 from playout.domains.slate.models.clicks import ClickModel, ResponseModel
 from playout.domains.slate.models.generator import Generator
 from playout.domains.slate.task import logged_episodes
@@ -34,6 +34,7 @@ _ROWS = 2560  # shown items in a batch
 _PASSES, _STEPS = 12, (200, 4000)
 _CHECKED = 5000  # the most lists that are looked at after each update
 _CALIBRATED_ROWS = 15_000
+_DRAWS = 4  # random lists of a request
 _CURVES = {"auc": "auc", "seq_rmse": "list_rmse", "seq_correlation": "list_correlation"}
 
 
@@ -135,6 +136,30 @@ def prediction_metrics(model: ResponseModel, schema: Schema, requests: Requests)
     plain = click_metrics(baseline, clicks, owner, schema.top)
     found = click_metrics(predicted, clicks, owner, schema.top)
     return found | {f"position_{name}": figure for name, figure in plain.items()}
+
+
+@torch.no_grad()
+def mistakes_requests_for_lists(model: ResponseModel, requests: Requests) -> bool:
+    """Whether what the model sees in a list is mostly a sign of its request, which no choice would change.
+
+    Only a choice of items can gain from that mistake. Every order of the same items shows the same signs.
+    """
+    choosing = (requests.count > requests.length).nonzero()[:, 0]
+    if len(choosing) < ENOUGH:
+        return False
+
+    def claim(lists: Lists) -> Tensor:
+        """A model that follows the responses is told of none."""
+        return (model(lists, lists.clicks * 0).exp().mean(0) @ model.levels * lists.valid).sum(1)
+
+    rng, columns = generator("cpu", 0, "lists"), []
+    for batch in map(partial(_on, model), batches(some(take(requests, choosing)))):
+        logged, present = batch.logged(batch.length), batch.candidates().valid
+        keys = torch.rand(_DRAWS, *present.shape, generator=rng).to(present.device).where(present, 1)
+        picks = keys.argsort(2)[..., : logged.valid.shape[1]] * logged.valid
+        usual = torch.stack([claim(batch.pick(x, logged.valid)) for x in picks]).mean(0)
+        columns.append(torch.stack([logged.clicks.sum(1), claim(logged), usual]).cpu())
+    return mostly_between(*torch.cat(columns, 1).double().numpy())
 
 
 def _batch_size(train: Requests) -> int:
