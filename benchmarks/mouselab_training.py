@@ -22,7 +22,7 @@ METHODS = {
 
 def rows(pool):
     runs = {
-        name: [pool.submit(measure, replace(config, seed=seed, device="cpu"), None) for seed in range(seeds)]
+        name: [pool.submit(measure, replace(config, seed=seed, device="cpu")) for seed in range(seeds)]
         for name, (config, seeds) in METHODS.items()
     }
     for name, futures in runs.items():

@@ -26,6 +26,7 @@ from _timing import print_table
 from tests.report.browser import Browser
 
 LABELLERS, SECONDS, PACE = 20, 20, 5.0
+SETTLE = 0.35  # seconds. The page ignores a press that comes sooner after a new question.
 _TIMED_PRESS = """new Promise(done => {
   const start = performance.now(), painted = () => setTimeout(() => done((performance.now() - start) / 1000));
   new MutationObserver(() => requestAnimationFrame(painted)).observe(responses, {childList: true});
@@ -62,7 +63,13 @@ def in_chromium(browser: Browser, url: str) -> Callable[[], float]:
     while not run("document.querySelector('#responses li') !== null"):
         run("document.querySelector('#name').value = 'Chromium'; welcome.hidden || welcome.requestSubmit()")
         time.sleep(0.5)
-    return lambda: run(_TIMED_PRESS)
+
+    def press() -> float:
+        seconds = run(_TIMED_PRESS)
+        time.sleep(SETTLE)
+        return seconds
+
+    return press
 
 
 def timed(labellers: list[Callable[[], float]], together: bool) -> list[list[float]]:
