@@ -14,6 +14,7 @@ basis, and the judge needs controls: figures that stay with an item and stand fo
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ BASES = ("shuffling", "ranker", "propensities", "queries", "weights")
 EXACT = 0.999  # the share of the pairs that a score explains, if it is the ranker's own
 
 _ROWS, _PAIRS = 100_000, 40_000  # that a model of the order learns from
+_BLOCK = 5000  # rows whose columns are laid out at once
 _LAGS = 20  # the farthest apart that two places are compared
 _CHANCE = 3.0  # standard errors, within which a pattern may be chance
 _NEARLY, _MOSTLY, _WHOLLY = 0.9, 0.75, 0.97  # shares of the pairs that are in the expected order
@@ -108,10 +110,8 @@ class Ordering:
     def _design(self, pool: Pool, rows: NDArray[np.int64]) -> Any:
         flat = torch.from_numpy(rows.ravel())
         numbers, codes = pool.items.at(flat)
-        parts = (Lists(pool, part[:, None], torch.ones(len(part), 1) > 0) for part in flat.split(10_000))
-        dense = torch.cat(
-            [numbers.float(), torch.cat([self.appeal(part).cpu() for part in parts])], 1
-        ).numpy()
+        appeal = self.appeal(Lists(pool, flat[:, None], torch.ones(len(flat), 1) > 0)).cpu()
+        dense = torch.cat([numbers.float(), appeal], 1).numpy()
         row, slot = (codes.numpy() > 0).nonzero()
         size = 1 + sum(1 + len(column.values) for column in self.schema.items.categories)
         hot = sparse.csr_array((np.full(len(row), 0.3), (row, codes.numpy()[row, slot])), (len(flat), size))
@@ -123,10 +123,9 @@ class Ordering:
         owner, upper, lower = (x[:: len(x) // _PAIRS + 1] for x in logged.pairs())
         if not len(owner):
             return lambda other: np.zeros(other.rows.shape)
-        x = self._design(logged.pool, logged.rows[owner, upper]) - self._design(
-            logged.pool, logged.rows[owner, lower]
-        )
-        scale = 1 / np.sqrt(1 + np.asarray(x.multiply(x).sum(0)).ravel() / 10)  # so that all converge alike
+        design, (above, below) = partial(self._design, logged.pool), logged.rows[owner, [upper, lower]]
+        x = sparse.vstack([design(above[block]) - design(below[block]) for block in _blocks(len(owner))])
+        scale = 1 / np.sqrt(1 + np.asarray(x.power(2).sum(0)).ravel() / 10)  # so that all converge alike
 
         def loss(scaled: Floats) -> tuple[float, Floats]:
             margin = x @ (weights := scaled * scale)
@@ -139,9 +138,8 @@ class Ordering:
 
         def expected(other: _Logged) -> Floats:
             key, rows = np.zeros(other.rows.shape), other.rows[other.present]
-            blocks = np.array_split(rows, len(rows) // _PAIRS + 1)
             key[other.present] = np.concatenate(
-                [self._design(other.pool, x) @ (found.x * scale) for x in blocks]
+                [self._design(other.pool, rows[block]) @ (found.x * scale) for block in _blocks(len(rows))]
             )
             return key
 
@@ -250,6 +248,10 @@ class Ordering:
             found = np.stack([beyond, *curved, key, score, *map(logged.mean, (key, score, appeal))], -1)
             table[logged.rows[logged.present]] = found[logged.present]
         return table
+
+
+def _blocks(count: int) -> list[slice]:
+    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
 
 
 def _residuals(logged: _Logged, key: Floats) -> Floats:
