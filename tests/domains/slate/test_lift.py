@@ -84,6 +84,22 @@ def test_no_lift_is_shown_where_only_the_request_matters(learner):
         assert "Some requests get more clicks whatever is shown" in doubt(found)
 
 
+def test_nor_by_the_judges_of_a_fitted_simulator():
+    LIFT["shuffled, only the request matters"].log(12_000, 0)[1].write_parquet(log := Path("log.parquet"))
+    config = slate.SlateOnlineConfig(log=log, fit_steps=200, steps=1, judges=2, test_share=0.5)
+    found = playout.train(config, "run").evaluate().metrics
+    assert (found["request_effect"], found["lift_shown"]) == (True, False)
+
+
+def test_nor_for_a_ranking_that_makes_its_lists_look_like_those_of_good_requests():
+    requests, log = LIFT["shuffled, only the request matters"].log(6000, 0)
+    kind = requests["kind"]
+    commonest_first = np.lexsort([kind, -(kind[:, :, None] == kind[:, None]).sum(2)])
+    log.with_columns(new=commonest_first.argsort().ravel() + 1).write_parquet(path := Path("log.parquet"))
+    found = slate.evaluate(slate.EvaluateConfig(log=path, rank_column="new")).metrics
+    assert found["lift_low"] < 0 < found["lift_high"]
+
+
 def test_a_ranking_that_knows_more_than_the_columns_is_judged_against_a_baseline(cli, monkeypatch):
     monkeypatch.setattr("playout.domains.slate.evaluation._UPDATES", 30)
     world = World(hidden=1, candidates=6)

@@ -17,7 +17,7 @@ from playout.domains.slate.data import dataset
 from playout.domains.slate.data.dataset import Dataset
 from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.estimates import difference, estimate, provenance, require_propensities
-from playout.domains.slate.models.clicks import ResponseModel
+from playout.domains.slate.models.clicks import ClickModel, ResponseModel
 from playout.domains.slate.ordering import Ordering
 from playout.domains.slate.reranker import FILE
 from playout.domains.slate.stages import mistakes_requests_for_lists, prediction_metrics
@@ -99,18 +99,16 @@ def without_rules(player: Player) -> Player:
     return player
 
 
-def order_figures(ordering: Ordering, requests: Requests, backbone: ResponseModel | None) -> dict[str, float]:
-    """What is known of the order of `requests`. A judge without controls comes with its `backbone`."""
+def order_figures(ordering: Ordering, requests: Requests, model: ResponseModel) -> dict[str, float]:
+    """What is known of the order of `requests`, and whether the judge that builds on `model` can use it."""
     figures = dict(ordering.figures)
-    if not figures.pop("plain") and figures["identified"] and backbone:
-        figures = {name: x for name, x in figures.items() if name[:3] != "by_"}
-        figures |= {"identified": False, "needs_controls": True}
-    if (
-        figures["identified"]
-        and backbone
-        and mistakes_requests_for_lists(backbone, ordering.stored.part("test"))
-    ):
-        figures |= {"identified": False, "request_effect": True}
+    plain = figures.pop("plain")
+    if figures["identified"] and isinstance(model, ClickModel):  # its judge has no controls
+        if not plain:
+            figures = {name: x for name, x in figures.items() if not name.startswith("by_")}
+            figures |= {"identified": False, "needs_controls": True}
+        elif mistakes_requests_for_lists(model, ordering.stored.part("test")):
+            figures |= {"identified": False, "request_effect": True}
     if figures["identified"] and ordering.basis and requests.pool is not ordering.stored.requests.pool:
         theirs = ordering.examine(requests, requests)
         if not (theirs.get("by_shuffling") or theirs.get(f"by_{ordering.basis}")):
@@ -125,14 +123,12 @@ def evaluation(
     ordering: Ordering,
     player: Callable[..., Player],
     own: dict[str, float],
-    controlled: bool,
 ) -> Evaluation:
     """The result of the lists that `player` plays, with what the rules cost and with one's `own` figures."""
     requests, schema = (served := player()).setup.test, stored.schema
     require_propensities(config.headline, requests, getattr(served.config, "problems", None) or config.log)
     found = served.figures()
-    known = own | provenance(requests, stored)
-    known |= order_figures(ordering, requests, None if controlled else evaluator)
+    known = own | provenance(requests, stored) | order_figures(ordering, requests, evaluator)
     known["evaluator_claim"] = found["return"].mean()
     if requests.shown.all() and "trained_on" not in known:
         known |= prediction_metrics(evaluator, schema, requests)

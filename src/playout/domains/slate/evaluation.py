@@ -21,7 +21,7 @@ from playout.domains.slate.data.dataset import Dataset, make_dataset
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.estimates import Models, estimate, measure, ranking_in, require_propensities
 from playout.domains.slate.findings import Words
-from playout.domains.slate.judge import Judge, list_means
+from playout.domains.slate.judge import Judge, controls_for
 from playout.domains.slate.models.neighbours import NeighbourModel
 from playout.domains.slate.models.pairs import Terms
 from playout.domains.slate.ordering import Ordering
@@ -95,9 +95,7 @@ def _models(
         -places.where(places >= 0, requests.count.repeat_interleave(requests.count)).log1p()
         for places in ranked
     ]
-    controls = np.column_stack(
-        [ordering.controls(requests, requests), *standings, list_means(terms, requests)]
-    )
+    controls = np.column_stack([controls_for(ordering, terms, requests, requests), *standings])
     judge = Judge(terms, halves[0].places(), stored.schema.top, requests, controls, ordering.weights)
     models = Models(
         partial(judge, controls=controls), partial(crossed, halves[0].expected, halves[1].expected)

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from playout.domains.slate.data.requests import Lists, Requests
 from playout.domains.slate.metrics import Floats
 from playout.domains.slate.models.pairs import Terms
+from playout.domains.slate.ordering import Ordering
 from playout.domains.slate.stages import some
 
 _ROWS = 250_000  # the most shown items to learn from
@@ -33,8 +34,15 @@ def _stacked(terms: Callable[[Lists], Terms], lists: Lists) -> Tensor:
     return torch.cat([torch.stack(terms(block), -1).cpu() for block in blocks])
 
 
-def list_means(terms: Callable[[Lists], Terms], requests: Requests) -> Floats:
-    """Controls for the rows of `requests`, [R, terms]: each term's mean in the list that was logged.
+def controls_for(
+    ordering: Ordering, terms: Callable[[Lists], Terms], requests: Requests, whole: Requests
+) -> Floats:
+    """What a judge allows for, [R, C], in the rows of `requests`, which are some of a `whole` log."""
+    return np.c_[ordering.controls(requests, whole), _list_means(terms, requests)]
+
+
+def _list_means(terms: Callable[[Lists], Terms], requests: Requests) -> Floats:
+    """Each term's mean in the list that was logged.
 
     Neighbours also tell what sort of request it is, and some sorts get more clicks whatever is shown. Beside
     these means, a term's weight comes only from how the items of one list differ (Mundlak 1978).

@@ -145,7 +145,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
 
     def evaluate(request: EvalConfig) -> Evaluation:
         request = request if request.best_of > 1 else replace(request, best_of=config.best_of or 1)
-        return evaluation(config, stored, evaluator.model, ordering(), partial(player, request), {}, False)
+        return evaluation(config, stored, evaluator.model, ordering(), partial(player, request), {})
 
     def start() -> Learner:
         return learner_for(config, workspace, to_learn(), logging_policy)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from playout.core.types import Metrics
@@ -13,7 +12,7 @@ from playout.domains.slate.config import SlateConfig
 from playout.domains.slate.data.dataset import SPLITS, Dataset
 from playout.domains.slate.data.requests import Requests
 from playout.domains.slate.estimates import Models, measure_episodes, require_propensities
-from playout.domains.slate.judge import Judge, list_means
+from playout.domains.slate.judge import Judge, controls_for
 from playout.domains.slate.metrics import Floats
 from playout.domains.slate.models.neighbours import NeighbourModel, Planner
 from playout.domains.slate.models.search import KEEP, TIES
@@ -31,14 +30,10 @@ _WORTHWHILE = 0.005  # and by this share of the clicks besides, since no judge i
 _WATCHED = 300  # dev lists, for the curves
 
 
-def _controls(model: NeighbourModel, ordering: Ordering, requests: Requests, whole: Requests) -> Floats:
-    return np.c_[ordering.controls(requests, whole), list_means(model.terms, requests)]
-
-
 def _judge(
     model: NeighbourModel, ordering: Ordering, requests: Requests, seen: Tensor | None = None
 ) -> tuple[Judge, Floats]:
-    controls = _controls(model, ordering, requests, ordering.stored.requests)
+    controls = controls_for(ordering, model.terms, requests, ordering.stored.requests)
     return Judge(model.terms, model.places(), model.top, requests, controls, ordering.weights, seen), controls
 
 
@@ -87,17 +82,17 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         return result.metrics | claims | {"/dev/log_likelihood": result.mean_return}
 
     @cache
-    def examined() -> tuple[Ordering, Judge]:
+    def examined() -> tuple[Ordering, Judge, Floats]:
         """Once the model is trained. It also settles the planner."""
         ordering = Ordering(stored, model.appeal, test)
         if "score_explains" in ordering.figures:
             _hold_to_order(planner, ordering, stored)
         by_columns = ordering.basis == "ranker" and ordering.figures["plain"] and not schema.roles.score
         if not (by_columns or ordering.basis == "queries") or config.test_log:
-            return ordering, _judge(model, ordering, test)[0]
+            return ordering, *_judge(model, ordering, test)
         # Little of the order is then free, so it takes every list to find what a position does.
         seen = (stored.split != SPLITS.index("test")).repeat_interleave(stored.requests.count)
-        return ordering, _judge(model, ordering, stored.requests, seen)[0]
+        return ordering, *_judge(model, ordering, stored.requests, seen)
 
     def settled() -> Planner:
         if schema.roles.score:
@@ -108,8 +103,9 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         own = settled() if request.best_of == 1 else settled().with_width(request.best_of)
         played = workspace.player(replace(setup, policy=own), replace(request, best_of=1), ruled=ruled)
         if isinstance(request, EvalConfig):
-            (ordering, judge), requests = examined(), played.setup.test
-            controls = _controls(model, ordering, requests, requests if request.problems else stored.requests)
+            (ordering, judge, controls), requests = examined(), played.setup.test
+            if request.problems:
+                controls = controls_for(ordering, model.terms, requests, requests)
             models = Models(partial(judge, controls=controls), model.expected)
             played.setup = replace(played.setup, metrics=partial(measure_episodes, models, schema))
         return played if ruled else without_rules(played)
@@ -118,7 +114,7 @@ def recipe(config: SlateConfig, workspace: Workspace) -> Recipe:
         ordering, own = examined()[0], dict[str, float]()
         if "score_explains" in ordering.figures:
             own = {"keeps_order": planner.loyalty == KEEP, "starts_from_score": planner.by_score}
-        return evaluation(config, stored, model, ordering, partial(player, request), own, controlled=True)
+        return evaluation(config, stored, model, ordering, partial(player, request), own)
 
     def served() -> dict[str, object]:
         return {"search": settled().state(), "best_of": planner.width}

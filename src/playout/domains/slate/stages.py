@@ -127,7 +127,7 @@ def prediction_metrics(model: ResponseModel, schema: Schema, requests: Requests)
     columns = []
     for batch in map(partial(_on, model), batches(requests)):
         lists: Lists = batch.logged()
-        expected = model(lists, lists.clicks).exp().mean(0) @ model.levels
+        expected = model.means(lists, lists.clicks).mean(0)
         columns.append(
             torch.stack([expected[lists.valid].cpu(), _rates(schema, lists), lists.clicks[lists.valid].cpu()])
         )
@@ -150,7 +150,7 @@ def mistakes_requests_for_lists(model: ResponseModel, requests: Requests) -> boo
 
     def claim(lists: Lists) -> Tensor:
         """A model that follows the responses is told of none."""
-        return (model(lists, lists.clicks * 0).exp().mean(0) @ model.levels * lists.valid).sum(1)
+        return model.means(lists, lists.clicks * 0).mean(0).sum(1)
 
     rng, columns = generator("cpu", 0, "lists"), []
     for batch in map(partial(_on, model), batches(some(take(requests, choosing)))):

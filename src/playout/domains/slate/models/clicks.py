@@ -111,6 +111,10 @@ class ResponseModel(nn.Module):
         self.register_buffer("levels", levels.float(), persistent=False)
         self.top = top
 
+    def means(self, lists: Lists, responses: Tensor) -> Tensor:
+        """Each member's expected response, [M, B, T], and zero on padding."""
+        return self(lists, responses).exp() @ self.levels * lists.valid
+
     def cross_entropy(self, lists: Lists, progress: float = 1.0) -> Tensor:
         """Each member's cross-entropy on the logged responses, summed over a list, [M, B].
 
@@ -131,7 +135,7 @@ class ResponseModel(nn.Module):
 
         def expected(share: float) -> Tensor:
             self.lean(torch.tensor([share]))
-            return (self(lists, lists.clicks).exp() @ self.levels)[:, lists.valid].sum(1)
+            return self.means(lists, lists.clicks)[:, lists.valid].sum(1)
 
         none, full = expected(0).log(), expected(1).log()
         shares = ((math.log(total) - none) / (full - none)).nan_to_num(1).clamp(0, 1)
