@@ -228,6 +228,7 @@ def test_sft_then_dpo_then_rl_each_naming_the_last(cli, model):
     assert logged("dpo", "train/loss")[0] == pytest.approx(0.693147)
     found = json.loads(cli("eval", "dpo", "--problems", "pairs.jsonl", "--json").out)
     assert (found["accuracy"], found["initial_accuracy"]) == (1, 0.5)
+    assert found["gain_low"] == pytest.approx(found["ci95"][0] - 0.5)
     reward = ["--prompts", "pairs.jsonl", "--reward", "tests.tiny_text:goodness", "--steps", 1]
     cli("text", "train", "--model", "dpo", "--reference", "sft", *reward, *usual, "--out", "rl")
     assert logged("rl", "dev/kl")[0] > 0.1

@@ -52,6 +52,9 @@ def agreement(
 def lead(kind: Kind, labels: Sequence[Label], ours: Tensor, theirs: Tensor) -> Interval | None:
     """For how much better one set of rewards agrees with the labels than another."""
     ours, prompts = ours.cpu().double(), _prompts(labels)
+    if kind == "best" and not theirs.any():  # chance, which no further label could make better or worse
+        chance = hits(labels, theirs)
+        return mean_interval(hits(labels, ours) - chance, prompts, within=(-chance.max(), 1 - chance.min()))
     if kind == "best":
         return gain_interval(hits(labels, ours), hits(labels, theirs), prompts, within=(0, 1))
     return correlation_gain_interval(_pairs(kind, labels, ours)[0], *_pairs(kind, labels, theirs), prompts)
