@@ -15,6 +15,7 @@ from playout import InputError
 from playout.algorithms.grpo import GRPO
 from playout.algorithms.optimizer import Optimizer
 from playout.core.backend import CPU, seeded_globals
+from playout.domains import text
 from playout.domains.text import (
     DPOConfig,
     RewardConfig,
@@ -210,6 +211,14 @@ def test_bfloat16_gives_nearly_the_same_loss(cli, kind):
         cli(*kinds.command(kind), "--lora-rank", 2, "--dtype", dtype, "--out", dtype)
     single, half = logged("float32", "train/loss"), logged("bfloat16", "train/loss")
     assert single != half == pytest.approx(single, rel=0.02)
+
+
+def test_a_model_that_was_taught_to_end_a_plain_text_ends_it_on_other_prompts_too(model):
+    data = write_rows("shown.jsonl", [{"prompt": x, "completion": " good"} for x in PROMPTS])
+    playout.train(SFTConfig(model=model, data=data, steps=30, learning_rate=0.03, threads=1), "run")
+    Path("prompts.txt").write_text("\n".join(PROMPTS))
+    found = text.sample(text.TextSampleConfig(model="run", prompts=Path("prompts.txt"), greedy=True))
+    assert set(found["response"]) == {" good"}
 
 
 def test_sft_then_dpo_then_rl_each_naming_the_last(cli, model):

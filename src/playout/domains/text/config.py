@@ -232,6 +232,7 @@ class OfflineConfig:
     checkpoint_every: Count = 50
     threads: Natural = 0
 
+    stop_at_eos: ClassVar[bool] = True
     _variants: ClassVar[dict[str, tuple[Any, ...]]] = {"lora_rank": (0,)}
     _rules: ClassVar[dict[str, str]] = {
         "steps": "enough for --epochs passes",
