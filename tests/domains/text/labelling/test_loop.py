@@ -13,12 +13,15 @@ from playout.core.collectors import next_rows
 from playout.domains.text import DPOConfig, LoopConfig, RewardConfig, SFTConfig
 from playout.domains.text.data.labels import read_labels
 from playout.domains.text.labelling.answers import Question
+from playout.domains.text.labelling.config import LabelConfig
 from playout.domains.text.labelling.head import Head
 from playout.domains.text.labelling.learned import Features
 from playout.domains.text.labelling.schedule import Schedule
+from playout.domains.text.labelling.session import _writers
 from playout.domains.text.models import Pretrained
 from playout.domains.text.offline.dpo import read_pairs
 from playout.domains.text.offline.sft import read_demonstrations
+from playout.domains.text.task import TextTask
 from tests.labelling import OUT, choose, questions, rows, stocked
 from tests.tiny_text import PROMPTS, goodness, logged, write_rows
 
@@ -146,3 +149,15 @@ def test_a_responses_features_are_the_mean_of_its_own_states_in_any_batch(model)
     trunk = Pretrained(model).trunk().eval()
     trunk.ln_f = torch.nn.LayerNorm(16, elementwise_affine=False)  # its one block is the one that is read
     torch.testing.assert_close(alone[0], trunk(tokens).last_hidden_state[0, -2:].mean(0).detach())
+
+
+@pytest.mark.parametrize("given", [None, 3])
+def test_a_blind_comparison_is_on_equal_terms_in_either_order(model, tune, given):
+    tune(chat=True, query_length=5, response_length=7, stop_at_eos=False, steps=1)
+    for first, second in [("run", model), (model, "run")]:
+        config = LabelConfig(
+            model=first, against=second, prompts=Path("prompts.txt"), out=OUT, response_length=given
+        )
+        ours, theirs = _writers(config)
+        assert ours.queries == theirs.queries
+        assert ours.texts.task == theirs.texts.task == TextTask(given or 7)

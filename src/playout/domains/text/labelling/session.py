@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from playout.core.choose import Sample
 from playout.domains.text.config import TextSampleConfig
@@ -17,7 +18,7 @@ from playout.domains.text.labelling.panel import POLL, People, require_page
 from playout.domains.text.labelling.store import Store
 from playout.domains.text.labelling.writer import AT_ONCE, Writer
 from playout.domains.text.sampling import player_and_texts
-from playout.errors import InputError
+from playout.errors import InputError, require_extra
 from playout.io.tables import check_destination
 from playout.io.terminal import counted, deferred_interrupt, logger
 from playout.trainer.recipe import configured
@@ -63,9 +64,10 @@ def _supply(store: Store, write: Callable[[int, int], list[Question]], stop: thr
 
 def _writers(config: LabelConfig) -> list[Writer]:
     """One for each model, with the prompts that all of them can take."""
-    writers = []
-    for model in filter(None, (config.model, config.against)):
-        player, texts = player_and_texts(configured(TextSampleConfig, config, model=model, batch_size=32))
+    writers, models = [], [*filter(None, (config.model, config.against))]
+    alike = configured(TextSampleConfig, config, batch_size=32, **_shared_settings(config, models))
+    for model in models:
+        player, texts = player_and_texts(replace(alike, model=model))
         assert player.sampler is not None
         setup, choose = player.setup, Sample(config.temperature)
         writers.append(
@@ -73,6 +75,18 @@ def _writers(config: LabelConfig) -> list[Writer]:
         )
     rows = set.intersection(*({query.row for query in writer.queries} for writer in writers))
     return [replace(x, queries=[query for query in x.queries if query.row in rows]) for x in writers]
+
+
+def _shared_settings(config: LabelConfig, models: list[str]) -> dict[str, Any]:
+    """A run's settings hold for its rival too, which would otherwise lose by being cut off or misled."""
+    require_extra("transformers", "text")
+    from playout.domains.text.models import Pretrained
+
+    sources = [config, *(Pretrained(name).run for name in models)]
+    shared: dict[str, Any] = {"chat": any(getattr(source, "chat", False) for source in sources)}
+    for key in ("query_length", "response_length", "stop_at_eos"):
+        shared[key] = next((x for source in sources if (x := getattr(source, key, None)) is not None), None)
+    return shared
 
 
 def _questions(writers: list[Writer], responses: int, first: int, count: int) -> list[Question]:
