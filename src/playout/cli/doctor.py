@@ -20,7 +20,7 @@ _EXTRAS = {
     "maze": ["optuna"],
     "mlflow": ["mlflow-skinny"],
     "mouselab": ["matplotlib", "numba", "optuna"],
-    "onnx": ["onnx", "onnxruntime", "onnxscript"],
+    "onnx": ["onnx", "onnxruntime", "onnxscript", "torch"],
     "text": ["transformers", "peft", "psutil", "urllib3"],
     "wandb": ["wandb"],
 }
