@@ -88,9 +88,15 @@ def row(name):
 
 
 def rows():
+    failed = []
     for name in sys.argv[1:] or JOBS:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            yield row(name)
+            _, _, jobs, same, left = found = row(name)
+        if same < jobs or left:
+            failed.append(name)
+        yield found
+    if failed:
+        sys.exit(f"A kill changed the result, or left a process: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

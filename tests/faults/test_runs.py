@@ -61,6 +61,21 @@ def test_kills_lose_nothing_and_leave_nothing(train, unbroken, cli):
 
 
 @pytest.mark.slow
+def test_a_run_that_is_stopped_after_every_update_ends_the_same(train):
+    """Whatever a checkpoint leaves out must be made again before its first use."""
+    Forked(*train, before=partial(at_change, 1, "kill", "run/checkpoints")).wait(-signal.SIGKILL)
+    stops = 0
+    while stops < 100:
+        try:
+            playout.resume("run", trust_code=True, callbacks=[lambda *_: signal.raise_signal(signal.SIGINT)])
+            break
+        except KeyboardInterrupt:
+            stops += 1
+    assert 4 <= stops < 100
+    assert outcome("run") == outcome("whole")
+
+
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(train, unbroken, cli):
     room = max(path.stat().st_size for path in Path("whole").glob("checkpoints/*")) // 2
     for fault in (

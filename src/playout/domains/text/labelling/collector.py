@@ -50,10 +50,11 @@ class Asking(Collector[Episodes]):
 
     def collect(self, step: int, rng: torch.Generator) -> Episodes:
         schedule, writer, self.news = self.schedule, cache(self.writer), {}
+        if self.fitted and self.reward.head is None:  # it is in no checkpoint, and it chooses the questions
+            self._fit(self.fitted)
         if self._lacks(needed := schedule.needed(step)):
             self._wait(needed, f"before update {step + 1}", writer)
-        fitted = max(schedule.fitted(step), self.fitted)  # which is more if the run has been lengthened
-        if fitted > self.fitted or self.reward.head is None:
+        if (fitted := schedule.fitted(step)) > self.fitted:  # it may be less if the run has been lengthened
             self._fit(fitted)
         while self._ask(schedule.wanted(step), writer):
             pass
