@@ -67,6 +67,7 @@ bench-inline:
 bench-labels:
 	$(BENCH)/text_label.py
 	$(BENCH)/text_loop.py
+	$(BENCH)/text_loop.py chosen --tokens 24
 
 bench-maze:
 	$(BENCH)/maze_demo.py
